@@ -12,7 +12,6 @@ paper's, and trains with Muon. --data takes a named set, a folder, an array file
 Shapes: B images of N = C x H x W variables with K levels each, of which t are visible. A query has T of the variables.
 """
 
-import argparse
 import contextlib
 import copy
 import gzip
@@ -22,6 +21,7 @@ import os
 import sys
 import zipfile
 import zlib
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -37,12 +37,14 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms.functional import to_pil_image
 
 import common
 from common import RANK, WORLD, UserError
 
 COMPONENTS = 5  # of the mixture of logistics
-STEPS, EPOCHS = 1200, 150  # the default length is the shorter of these
+STEPS = 1200  # the default length, unless EPOCHS are over sooner
+EPOCHS = 150
 PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed sizes
 
 # ---- Masks ----
@@ -93,7 +95,7 @@ def draw_masks(kind: str, reweight: bool, count: int, n: int) -> Tensor:
     raise NotImplementedError(kind)
 
 
-def training_masks(args: argparse.Namespace) -> Tensor:
+def training_masks(args: Namespace) -> Tensor:
     """The global batch's masks, laid out as the images are. Each must hide at least one variable."""
     shape = image_shape(args)
     masks = draw_masks(args.mask, args.reweight, args.batch_size, math.prod(shape))
@@ -121,7 +123,8 @@ def chain_of(members: Tensor, ranks: Tensor) -> Tensor:
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.spatial, self.mix = nn.Conv2d(width, width, 3, padding=1), nn.Conv2d(width, width, 1, bias=False)
+        self.spatial = nn.Conv2d(width, width, 3, padding=1)
+        self.mix = nn.Conv2d(width, width, 1, bias=False)
         nn.init.zeros_(self.mix.weight)  # starting as the identity keeps deep stacks stable without normalisation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -225,7 +228,7 @@ def exact_nats(model: Predictor, values: Tensor, chain: Tensor) -> Tensor:
     return torch.cat(terms).double().mean()
 
 
-def query_bits(model: Predictor, values: Tensor, indices: Tensor, number: int, args: argparse.Namespace) -> Tensor:
+def query_bits(model: Predictor, values: Tensor, indices: Tensor, number: int, args: Namespace) -> Tensor:
     """(2, B) bits a dimension of each image and of a random subset of it. Index and `number` alone fix the draws."""
     n, bits = values.shape[1], []
     generators = (torch.Generator().manual_seed(common.hash32("query", index, number)) for index in indices.tolist())
@@ -242,7 +245,7 @@ def query_bits(model: Predictor, values: Tensor, indices: Tensor, number: int, a
 
 
 @torch.no_grad()
-def evaluate(model: Predictor, images: "Images", args: argparse.Namespace, queries: int = 1) -> dict[str, float]:
+def evaluate(model: Predictor, images: "Images", args: Namespace, queries: int = 1) -> dict[str, float]:
     count, means = min(args.exact or len(images), len(images)), common.Means()
     chosen = common.shard(torch.arange(count) * len(images) // count)
     batches = [batch for batch in chosen.split(1 if args.exact else 32) if len(batch)]
@@ -272,7 +275,7 @@ def fill(model: Predictor, values: Tensor, visible: Tensor, order: str, per_pass
     return values
 
 
-def preview(model: Predictor, images: "Images", args: argparse.Namespace) -> Tensor:
+def preview(model: Predictor, images: "Images", args: Namespace) -> Tensor:
     """Four rows: images, their upper halves, those halves completed, and samples; in 64 passes."""
     common.seed_step(args.seed, 0)
     values = to_levels(images[torch.linspace(0, len(images) - 1, 8).long()], args).to(model.position.device)
@@ -286,7 +289,7 @@ def preview(model: Predictor, images: "Images", args: argparse.Namespace) -> Ten
 # ---- Training ----
 
 
-def build_model(args: argparse.Namespace, device: torch.device) -> Predictor:
+def build_model(args: Namespace, device: torch.device) -> Predictor:
     common.seed_step(args.seed, 0)
     model = Predictor(image_shape(args), args.levels, args.codes, args.head, args.width, args.depth)
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -294,12 +297,14 @@ def build_model(args: argparse.Namespace, device: torch.device) -> Predictor:
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
     """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors."""
-    if len(matrix) > matrix.shape[1]:
+    rows, columns = matrix.shape
+    if rows > columns:  # the Gram matrix is smaller the other way round
         return orthogonalize(matrix.T, steps).T
     x = matrix / (matrix.norm() + 1e-7)
     for _ in range(steps):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        polynomial = gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315)
+        x = x.addmm(polynomial, x, beta=3.4445)
     return x
 
 
@@ -312,41 +317,55 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                if not (state := self.state[weight]):
+            lr = group["lr"]
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                if not state:
                     state["momentum"] = torch.zeros_like(weight)
-                update = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 0.1), 0.9)
+                momentum = state["momentum"].lerp_(weight.grad, 0.1)
+                update = weight.grad.lerp(momentum, 0.9)
                 update = torch.atleast_2d(update).flatten(1)  # a vector is a matrix of one row
                 size = 0.2 * math.sqrt(max(update.shape))  # about that of Adam's update, whatever the shape
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(orthogonalize(update).view(weight.shape), alpha=group["lr"] * size)
+                weight *= 1 - lr * group["weight_decay"]
+                weight.sub_(orthogonalize(update).view_as(weight), alpha=lr * size)
 
 
-def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
+def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     """Parameter groups in which biases and normalisation scales do not decay."""
     trained = [weight for weight in weights if weight.requires_grad]
-    matrices, vectors = [w for w in trained if w.ndim > 1], [w for w in trained if w.ndim <= 1]
-    return [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    return [
+        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
 
 
-def run_length(args: argparse.Namespace, count: int) -> int:
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
     steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
     return args.steps or (steps if args.epochs else min(steps, STEPS))
 
 
 def schedule(step: int, steps: int) -> float:
     """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
-    return min(step / (0.05 * steps), 1, 2 * (steps - step + 1) / steps)
+    rise = step / (0.05 * steps)
+    fall = 2 * (steps - step + 1) / steps
+    return min(rise, 1, fall)
 
 
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
-    for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-        mean.lerp_(value, 1 - decay) if mean.is_floating_point() else mean.copy_(value)
+    values = model.state_dict()
+    for name, mean in average.state_dict().items():
+        if mean.is_floating_point():
+            mean.lerp_(values[name], 1 - decay)
+        else:
+            mean.copy_(values[name])
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
+def train(args: Namespace, device: torch.device) -> None:
     data = open_experiment(args, device)
     count, n = len(data["train"]), math.prod(image_shape(args))
     args.steps = run_length(args, count)
@@ -423,14 +442,14 @@ def read_region(region: str, shape: tuple[int, ...]) -> Tensor:
     return hidden.expand(shape).flatten()
 
 
-def open_named(path: Path, args: argparse.Namespace) -> tuple["Images", list[str]]:
+def open_named(path: Path, args: Namespace) -> tuple["Images", list[str]]:
     images = read_code_grids(path, args) if args.codes else open_inputs(path, args)
     names = read_arrays(path).get("files", images.keys).ravel() if args.codes else images.keys
     return images, [str(name) for name in (names if len(names) == len(images) else images.keys)]
 
 
 @torch.no_grad()
-def score(model: Predictor, path: Path, args: argparse.Namespace) -> None:
+def score(model: Predictor, path: Path, args: Namespace) -> None:
     images, names = open_named(path, args)
     for index, name in enumerate(names):
         common.seed_step(args.seed, 0)  # a random order is the same for all images
@@ -441,7 +460,7 @@ def score(model: Predictor, path: Path, args: argparse.Namespace) -> None:
         print(common.to_json({"file": name, "bpd": bpd}), flush=True)
 
 
-def use(model: Predictor, args: argparse.Namespace) -> None:
+def use(model: Predictor, args: Namespace) -> None:
     """--inpaint, and --sample, which inpaints the whole of blank images."""
     source, device = Path(args.inpaint or args.checkpoint), model.position.device
     if args.inpaint:
@@ -473,307 +492,32 @@ def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with open(file, "wb") as stream:  # given a name, NumPy would add .npz to it
         np.savez(stream, **arrays)
-    common.remark(f"wrote {file}: " + ", ".join(f"{name} {array.shape}" for name, array in arrays.items()))
+    common.remark(f"wrote {file}: " + ", ".join(f"{name} {np.shape(arrays[name])}" for name in arrays))
 
 
 def write_pictures(folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor]) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
     stems = [os.path.splitext(name)[0] for name in names]
-    files = [folder / f"{stem}.png" for stem in (stems if len(set(stems)) == len(stems) else names)]
+    if len(set(stems)) < len(stems):
+        stems = names
+    files = [folder / f"{stem}.png" for stem in stems]
     if any(file.exists() and file.resolve().is_relative_to(source.resolve()) for file in files):
         raise UserError(f"--to {folder} would overwrite files of {source}: give another folder")
     for file, picture in zip(files, pictures, strict=True):
         file.parent.mkdir(parents=True, exist_ok=True)
-        torchvision.transforms.functional.to_pil_image(picture.clamp(0, 1).mul(255).round().byte()).save(file)
+        common.to_image(picture).save(file)
     common.remark(f"wrote {len(files)} pictures to {folder}")
 
 
 # ---- Data ----
 
-NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-EXTENSIONS = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm", ".pbm"}
-HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
 
-
-@dataclass
-class Images(Dataset):
-    """One split: the files `keys` of a folder, or the rows `keys` of an array. Indexing gives (B, C, H, W) uint8."""
-
-    source: Path | np.ndarray
-    keys: np.ndarray
-    labels: np.ndarray | None = None  # class names or numbers
-    checksum: int = 0
-    shape: tuple[int, ...] = ()
-    held: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        channels, height, width = self.shape
-        if isinstance(self.source, np.ndarray) and self.source.shape[1:] == (height, width, channels):
-            return torch.from_numpy(self.source[self.keys[indices.numpy()]]).permute(0, 3, 1, 2)
-        pixels = np.empty((len(indices), height, width, channels), np.uint8)
-        for row, index in zip(pixels, indices.tolist(), strict=True):
-            picture = ImageOps.fit(self.picture(index, 2 * max(height, width)), (width, height))
-            row[:] = np.array(picture.convert("L" if channels == 1 else "RGB")).reshape(row.shape)
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2)
-
-    def picture(self, index: int, least_side: int) -> Image.Image:
-        """An image of any size. Another kind of source, such as a Dataset, needs to override only this."""
-        if isinstance(self.source, Path):
-            return read_image(self.source / self.keys[index], least_side)
-        pixels = self.source[self.keys[index]]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
-
-    def subset(self, mask: np.ndarray) -> "Images":
-        return replace(self, keys=self.keys[mask], labels=None if self.labels is None else self.labels[mask])
-
-    @property
-    def batch_size(self) -> int:
-        """For passes without gradients."""
-        return max(1, min(256, 2**21 // math.prod(self.shape[1:])))
-
-
-def read_image(file: Path, least_side: int) -> Image.Image:
-    """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
-    Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
-    try:
-        with Image.open(file) as opened:
-            if opened.width * opened.height > 100_000_000:
-                raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            opened.draft(None, (least_side, least_side))
-            image = ImageOps.exif_transpose(opened)
-        if image.mode[0] in "IF":  # Pillow's own conversion clips 16 bits at 255
-            scale = 255 if image.mode == "F" else 1 / 257
-            image = Image.fromarray((np.asarray(image) * scale).round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
-
-
-def list_images(folder: Path) -> Images:
-    """Every image under a folder, in sorted order. Its label is its top sub-folder, or "" if it lies loose."""
-    sizes, skipped = {}, Counter[str]()
-
-    def visit(directory: str, prefix: str, above: set[str]) -> None:
-        for entry in os.scandir(directory):
-            extension = os.path.splitext(entry.name)[1].lower()
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
-                skipped["hidden"] += 1
-            elif entry.is_dir():
-                if (real := os.path.realpath(entry)) not in above:  # a link to a parent would never end
-                    visit(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif extension in EXTENSIONS:
-                sizes[prefix + entry.name] = entry.stat().st_size
-                if len(sizes) % 100_000 == 0:
-                    common.remark(f"{folder}: {len(sizes):,} images so far")
-            else:
-                skipped[extension or "without extension"] += 1
-
-    visit(str(folder), "", {os.path.realpath(folder)})
-    if skipped:
-        common.remark(f"{folder}: passed over " + ", ".join(f"{n} {kind}" for kind, n in sorted(skipped.items())))
-    if not sizes:
-        raise UserError(f"no images in {folder}: it needs files that end in {', '.join(sorted(EXTENSIONS))}")
-    names = sorted(sizes)
-    labels = np.array([name.split("/")[0] if "/" in name else "" for name in names], object)
-    return Images(folder, np.array(names, object), labels, common.hash32(sorted(sizes.items())))
-
-
-def list_splits(folder: Path) -> dict[str, Images]:
-    subs = sorted(sub for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
-    found = {split: sub for split, names in SPLIT_NAMES.items() for sub in subs if sub.name.lower() in names}
-    if "train" not in found or (len(found) == 1 < len(subs) and not any(map(Path.is_dir, found["train"].iterdir()))):
-        return {"train": list_images(folder)}  # class folders, of which one may well be called train
-    if others := [sub.name for sub in subs if sub not in found.values()]:
-        common.remark(f"{folder}: passed over {', '.join(others)}, beside the splits")
-    return {split: list_images(sub) for split, sub in found.items()}
-
-
-def share_listing(splits: dict[str, Images]) -> dict[str, Images]:
-    """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    dist.broadcast_object_list(listing := [splits])
-    for images in listing[0].values():
-        files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
-        images.checksum = common.hash32(images.checksum, [os.path.isfile(f) and os.path.getsize(f) for f in files])
-    return listing[0]
-
-
-def read_arrays(file: Path) -> dict[str, np.ndarray]:
-    try:
-        arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
-
-
-def from_array(pixels: np.ndarray, labels: np.ndarray | None, name: str) -> Images:
-    channels = pixels.shape[3:] if pixels.ndim > 2 else None
-    if pixels.dtype != np.uint8 or channels not in ((), (1,), (3,)) or not pixels.size:
-        raise UserError(f"{name} is {pixels.dtype} {pixels.shape}: it must be uint8, N x H x W or N x H x W x 3")
-    if labels is not None and labels.shape not in ((len(pixels),), (len(pixels), 1)):
-        raise UserError(f"{name} has {len(pixels)} images but labels of shape {labels.shape}: give one for each")
-    checksum = common.hash32(pixels.shape, zlib.crc32(pixels[:: 1 + len(pixels) // 1000].tobytes()))
-    if labels is not None:
-        labels = labels.ravel().astype(str) if labels.dtype.kind == "S" else labels.ravel()
-    return Images(pixels if channels else pixels[..., None], np.arange(len(pixels)), labels, checksum)
-
-
-def draw_glyphs(count: int, seed: int) -> Images:
-    """Ten digits in Pillow's own font, under random pose, weight and colour."""
-    random, font, pictures = np.random.RandomState(seed), ImageFont.load_default(24), []
-    for index in range(count):
-        paper, ink = (tuple(random.randint(low, low + 110, 3).tolist()) for low in (0, 146))
-        picture, centre = Image.new("RGB", (32, 32), paper), tuple(random.uniform(12, 20, 2).tolist())
-        ImageDraw.Draw(picture).text(centre, str(index % 10), ink, font, "mm", stroke_width=random.randint(2))
-        pictures.append(picture.rotate(random.uniform(-30, 30), Image.Resampling.BILINEAR, fillcolor=paper))
-    return from_array(np.array(pictures), np.arange(count) % 10, "glyphs")
-
-
-def read_named_set(name: str, folder: Path, download: bool, train: bool) -> Images:
-    stem, dataset = folder / ("train" if train else "t10k"), getattr(torchvision.datasets, NAMED_SETS[name])
-    try:
-        if "mnist" in name and Path(f"{stem}-images-idx3-ubyte.gz").exists():
-            with gzip.open(f"{stem}-images-idx3-ubyte.gz") as pixels, gzip.open(f"{stem}-labels-idx1-ubyte.gz") as tags:
-                images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
-                labels, classes = np.frombuffer(tags.read(), np.uint8, offset=8), dataset.classes
-        else:
-            found = dataset(folder, train, download=download)
-            images, labels, classes = np.asarray(found.data), np.asarray(found.targets), found.classes
-    except (RuntimeError, OSError, EOFError, ValueError, zlib.error) as error:
-        cause = " ".join(str(error).split(". You can")[0].split())
-        raise UserError(f"cannot open {name} in {folder} ({cause}): set --data-dir, or add --download") from None
-    return from_array(images, np.array(classes)[labels], name)
-
-
-def find_splits(data: str | Path, args: argparse.Namespace) -> dict[str, Images]:
-    """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
-    path = Path(data)
-    if data == "glyphs":
-        common.remark("glyphs is a built-in demo set; give --data to train on your own")
-        return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
-    if isinstance(data, str) and data in NAMED_SETS:
-        if args.download and os.environ.get("LOCAL_RANK", "0") == "0":
-            read_named_set(data, Path(args.data_dir), download=True, train=True)
-        dist.all_reduce(torch.zeros(1))  # the others wait for that download
-        return {s: read_named_set(data, Path(args.data_dir), False, s == "train") for s in ("train", "test")}
-    if path.is_dir():
-        return share_listing(list_splits(path) if RANK == 0 else {})
-    if not path.exists() or path.suffix.lower() not in (".npz", ".npy"):
-        problem = "is another kind of file" if path.exists() else "does not exist"
-        raise UserError(f"{data} {problem}: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
-    if "train_images" not in (arrays := read_arrays(path)):
-        raise UserError(f"{data} has no array named train_images, only {', '.join(arrays)}")
-    splits = [split for split in ("train", "val", "test") if f"{split}_images" in arrays]
-    return {s: from_array(arrays[f"{s}_images"], arrays.get(f"{s}_labels"), f"{s}_images in {data}") for s in splits}
-
-
-def hold_out(images: Images, fraction: float) -> dict[str, Images]:
-    """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
-    if isinstance(images.source, Path):
-        is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
-    else:
-        is_val = np.random.RandomState(0).permutation(len(images)) < int(fraction * len(images))
-    if is_val.all() or not is_val.any():
-        common.remark(f"warning: --val-fraction {fraction} cannot split {len(images)} images, so there is no val")
-        return {"train": images}
-    return {"train": images.subset(~is_val), "val": images.subset(is_val)}
-
-
-def choose_shape(images: Images, args: argparse.Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or args.image_size is None:
-        sizes, colour = set[tuple[int, ...]](), False
-        for index in range(0, len(images), math.ceil(len(images) / 200)):
-            pixels = np.asarray(images.picture(index, 129))  # still past 128 if the original is
-            sizes, colour = sizes | {pixels.shape[:2]}, colour or bool((pixels != pixels[..., :1]).any())
-            if colour and max(pixels.shape) > 128:
-                break
-        height, width = max(sizes) if len(sizes) == 1 and max(max(sizes)) <= 128 else (photo_size, photo_size)
-        args.channels = getattr(args, "channels", 3 if colour else 1)
-        args.image_size = args.image_size or (height if height == width else [height, width])
-
-
-def image_shape(args: argparse.Namespace) -> tuple[int, ...]:
-    return args.channels, *np.broadcast_to(args.image_size, 2).tolist()
-
-
-def prepare(splits: dict[str, Images], args: argparse.Namespace, device: torch.device) -> dict[str, Images]:
-    """Give the splits their shape. If they are small, the ranks share the decoding and each holds all the pixels."""
-    shape = image_shape(args)
-    for images in splits.values():
-        images.shape = shape
-        if sum(map(len, splits.values())) * math.prod(shape) <= HELD_BYTES:
-            pixels = [images[torch.arange(0)]]  # for a rank that gets no image
-            for number, batch in enumerate(batches := own_batches(images), 1):
-                pixels.append(images[batch])
-                if number % 8 == 0 and isinstance(images.source, Path):
-                    common.say(f"decoding {images.source}: {number / len(batches):.0%}", end="\r")
-            held = common.gather(torch.cat(pixels), len(images))
-            images.checksum = zlib.crc32(held.numpy().tobytes(), images.checksum)
-            images.held = held.to(device, memory_format=torch.channels_last)
-    return splits
-
-
-def open_data(args: argparse.Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> dict[str, Images]:
-    """train, and val and test where there are any."""
-    splits = find_splits(args.data, args)
-    if "val" not in splits and args.val_fraction:
-        if args.eval and "test" not in splits:
-            common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
-        splits = hold_out(splits.pop("train"), args.val_fraction) | splits
-    choose_shape(splits["train"], args, photo_size)
-    sizes = ", ".join(f"{len(images):,} {split}" for split, images in splits.items())
-    common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
-    return prepare(splits, args, device)
-
-
-def open_inputs(path: Path, args: argparse.Namespace) -> Images:
-    """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
-    if path.is_dir():
-        images = list_images(path)
-    elif path.suffix.lower() not in (".npz", ".npy"):
-        images = Images(path.parent, np.array([path.name], object))
-    else:
-        arrays = read_arrays(path)
-        parts = [arrays[name] for name in ("train_images", "val_images", "test_images") if name in arrays]
-        if len({part.shape[1:] for part in parts}) != 1:
-            raise UserError(f"{path} needs train_images, val_images or test_images of one size; it has {list(arrays)}")
-        images = from_array(np.concatenate(parts) if parts[1:] else parts[0], None, str(path))
-    return replace(images, shape=image_shape(args))
-
-
-def fingerprint(*datasets: dict[str, Images]) -> int:
-    splits = [images for data in datasets for images in data.values()]
-    return common.hash32([(s.checksum, s.labels is not None and s.labels.tolist()) for s in splits])
-
-
-def own_batches(images: Images) -> list[Tensor]:
-    """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
-    return [batch for batch in common.shard(torch.arange(len(images))).split(images.batch_size) if len(batch)]
-
-
-def load(images: Dataset, batches: Iterable[Any], workers: int, device: torch.device) -> Iterator[Tensor]:
-    """The (B, C, H, W) uint8 pixels of each batch of indices, on the device."""
-    if (held := getattr(images, "held", None)) is not None:
-        return (held[indices.to(device, non_blocking=True)] for indices in batches)
-    pinned, generator = device.type == "cuda", torch.Generator()  # or starting it would draw from the global generator
-    loader = DataLoader(images, None, sampler=batches, num_workers=workers, pin_memory=pinned, generator=generator)
-    return (pixels.to(device, non_blocking=True) for pixels in common.start_workers(loader))
-
-
-def to_levels(pixels: Tensor, args: argparse.Namespace) -> Tensor:
+def to_levels(pixels: Tensor, args: Namespace) -> Tensor:
     """(B, N) values below --levels: the nearest of that many evenly spaced shades."""
     return pixels.flatten(1).long() if args.codes else (pixels.flatten(1).long() * (args.levels - 1) + 127) // 255
 
 
-def read_code_grids(file: Path, args: argparse.Namespace) -> Images:
+def read_code_grids(file: Path, args: Namespace) -> "Images":
     """The codes of train_vqvae.py --encode, as images of one channel. They set the size and levels that are not set."""
     codes = (arrays := read_arrays(file)).get("codes", np.zeros(0))
     if codes.dtype.kind not in "iu" or codes.ndim != 3 or not codes.size or codes.min() < 0:
@@ -787,7 +531,7 @@ def read_code_grids(file: Path, args: argparse.Namespace) -> Images:
     return Images(grids, np.arange(len(codes)), checksum=checksum, shape=image_shape(args))
 
 
-def open_experiment(args: argparse.Namespace, device: torch.device) -> dict[str, Images]:
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     """The splits, of pixels or of codes. Also chooses each setting that was left as None to suit them."""
     if "codes" not in args:
         args.codes = False
@@ -825,21 +569,20 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
         with contextlib.suppress(ValueError):
             if least <= kind(text) <= most:
                 return kind(text)
-        raise argparse.ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
 
     return in_range
 
 
-def data_source(text: str) -> str | Path:
-    return text if text == "glyphs" or text in NAMED_SETS else Path(text)
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
 
-
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__.split("\n\n")[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter, allow_abbrev=False
-    )
-    count, whole, amount = number(int, 1), number(int, 0), number(float, 0, 1e9)
-    size, few = number(int, 1, 2**16), number(int, 0, 256)
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
@@ -851,7 +594,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from these weights")
     add("--mask", choices=MASKS, default="marginal", help="queries to train for; mixture: half marginal, half uniform")
-    add("--reweight", action=argparse.BooleanOptionalAction, help="favour fuller masks; None: for marginal ones")
+    add("--reweight", action=BooleanOptionalAction, help="favour fuller masks; None: for marginal ones")
     add("--order", choices=["spaced", "natural", "random"], help="None: spaced, or random with --mask uniform")
     add("--levels", type=number(int, 2, 2**16), help="values of a variable; None: 256, or the size of the codebook")
     add("--head", choices=["logistic", "softmax"], help="None: a mixture of logistics for pixels of over 32 levels")
@@ -911,6 +654,373 @@ def main(argv: list[str] | None = None) -> None:
                 print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
         elif RANK == 0:
             score(model, Path(args.score), args) if args.score else use(model, args)
+
+
+# ---- Appendix: opening data ----
+# The experiment ends here, and you can stop reading. What follows is the same in every script. It offers:
+#   open_data     the splits of --data, as a dict of Images with train, and val and test where there are any
+#   open_inputs   the Images that a trained model is used on
+#   batch_order   this rank's indices at each training step; own_batches gives them for one pass
+#   load          the (B, C, H, W) uint8 pixels of such indices, on the device
+
+NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+EXTENSIONS = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm", ".pbm"}
+HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
+
+
+@dataclass
+class Images(Dataset):
+    """One split: the files `keys` of a folder, or the rows `keys` of an array. Indexing gives (B, C, H, W) uint8."""
+
+    source: Path | np.ndarray
+    keys: np.ndarray
+    labels: np.ndarray | None = None  # class names or numbers
+    checksum: int = 0
+    shape: tuple[int, ...] = ()
+    held: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        channels, height, width = self.shape
+        pixels = np.empty((len(indices), height, width, channels), np.uint8)
+        if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
+            pixels = self.source[self.keys[indices.numpy()]]
+        else:
+            for row, index in enumerate(indices.tolist()):
+                picture = self.picture(index, 2 * max(height, width))
+                picture = ImageOps.fit(picture, (width, height))
+                pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
+        return torch.from_numpy(pixels).movedim(3, 1)
+
+    def picture(self, index: int, least_side: int) -> Image.Image:
+        """An image of any size. Another kind of source, such as a Dataset, needs to override only this."""
+        key = self.keys[index]
+        if isinstance(self.source, Path):
+            return read_image(self.source / key, least_side)
+        return to_pil_image(self.source[key]).convert("RGB")
+
+    def subset(self, mask: np.ndarray) -> "Images":
+        labels = None if self.labels is None else self.labels[mask]
+        return replace(self, keys=self.keys[mask], labels=labels)
+
+    def spaced(self, most: int) -> Tensor:
+        """The indices of up to `most` evenly spaced images."""
+        return torch.arange(0, len(self), math.ceil(len(self) / most))
+
+    def in_order(self) -> tuple[Tensor, ...]:
+        """The indices of all the images, in batches."""
+        return torch.arange(len(self)).split(self.batch_size)
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self.keys))
+
+    @property
+    def batch_size(self) -> int:
+        """For passes without gradients."""
+        return max(1, min(256, 2**21 // math.prod(self.shape[1:])))
+
+
+Splits = dict[str, Images]
+
+
+def read_image(file: Path, least_side: int) -> Image.Image:
+    """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
+    Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
+    try:
+        with Image.open(file) as opened:
+            if math.prod(opened.size) > 100_000_000:
+                raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
+            opened.draft(None, (least_side, least_side))
+            image = ImageOps.exif_transpose(opened)
+        if image.mode[0] in "IF":  # Pillow's own conversion clips 16 bits at 255
+            scale = 255 if image.mode == "F" else 1 / 257
+            levels = (np.asarray(image) * scale).round().clip(0, 255)
+            image = Image.fromarray(levels.astype(np.uint8))
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        return image.convert("RGB")
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
+
+
+def list_images(folder: Path) -> Images:
+    """Every image under a folder, in sorted order. Its label is its top sub-folder, or "" if it lies loose."""
+    sizes = {}
+    skipped = Counter[str]()
+
+    def visit(directory: Any, prefix: str, above: set) -> None:
+        real = os.path.realpath(directory)
+        if real in above:  # a link to a parent would never end
+            return
+        for entry in os.scandir(directory):
+            name = entry.name
+            extension = os.path.splitext(name)[1].lower()
+            if name.startswith(".") or name == "__MACOSX":
+                skipped["hidden"] += 1
+            elif entry.is_dir():
+                visit(entry, f"{prefix}{name}/", above | {real})
+            elif extension in EXTENSIONS:
+                sizes[prefix + name] = entry.stat().st_size
+                if len(sizes) % 100_000 == 0:
+                    common.remark(f"{folder}: {len(sizes):,} images so far")
+            else:
+                skipped[extension or "without extension"] += 1
+
+    visit(folder, "", set())
+    if skipped:
+        common.remark(f"{folder}: passed over " + ", ".join(f"{skipped[kind]} {kind}" for kind in sorted(skipped)))
+    if not sizes:
+        raise UserError(f"no images in {folder}: it needs files that end in {', '.join(sorted(EXTENSIONS))}")
+    names = sorted(sizes)
+    labels = [name.split("/")[0] if "/" in name else "" for name in names]
+    checksum = common.hash32(sorted(sizes.items()))
+    return Images(folder, np.array(names, object), np.array(labels, object), checksum)
+
+
+def list_splits(folder: Path) -> Splits:
+    subs = sorted(sub for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
+    found = {split: sub for split, names in SPLIT_NAMES.items() for sub in subs if sub.name.lower() in names}
+    others = [sub.name for sub in subs if sub not in found.values()]
+    train = found.get("train")
+    one_class = train and others and len(found) == 1 and not any(map(Path.is_dir, train.iterdir()))
+    if not train or one_class:  # class folders, of which one may well be called train
+        return {"train": list_images(folder)}
+    if others:
+        common.remark(f"{folder}: passed over {', '.join(others)}, beside the splits")
+    return {split: list_images(sub) for split, sub in found.items()}
+
+
+def share_listing(splits: Splits) -> Splits:
+    """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
+    listing = [splits]
+    dist.broadcast_object_list(listing)  # one rank lists, to spare a shared disk
+    for images in listing[0].values():
+        files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
+        sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
+        images.checksum = common.hash32(images.checksum, sizes)
+    return listing[0]
+
+
+def read_arrays(file: Path) -> dict[str, np.ndarray]:
+    try:
+        arrays = np.load(file, mmap_mode="r")
+        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
+
+
+def from_array(pixels: np.ndarray, labels: np.ndarray | None, name: str) -> Images:
+    source = pixels[..., None] if pixels.ndim == 3 else pixels
+    if source.dtype != np.uint8 or source.shape[3:] not in [(1,), (3,)] or not source.size:
+        raise UserError(f"{name} is {pixels.dtype} {pixels.shape}: it must be uint8, N x H x W or N x H x W x 3")
+    count = len(pixels)
+    if labels is not None:
+        if labels.shape not in [(count,), (count, 1)]:
+            raise UserError(f"{name} has {count} images but labels of shape {labels.shape}: give one for each")
+        labels = labels.ravel()
+        if labels.dtype.kind == "S":
+            labels = labels.astype(str)
+    sample = pixels[:: 1 + count // 1000].tobytes()
+    return Images(source, np.arange(count), labels, common.hash32(pixels.shape, zlib.crc32(sample)))
+
+
+def draw_glyphs(count: int, seed: int) -> Images:
+    """Ten digits in Pillow's own font, under random pose, weight and colour."""
+    random = np.random.RandomState(seed)
+    font = ImageFont.load_default(24)
+    digits = np.arange(count) % 10
+    pictures = []
+    for digit in digits:
+        paper = tuple(random.randint(0, 110, 3))
+        ink = tuple(random.randint(146, 256, 3))
+        centre = tuple(random.uniform(12, 20, 2))
+        picture = Image.new("RGB", (32, 32), paper)
+        ImageDraw.Draw(picture).text(centre, str(digit), ink, font, "mm", stroke_width=random.randint(2))
+        angle = random.uniform(-30, 30)
+        pictures.append(picture.rotate(angle, Image.Resampling.BILINEAR, fillcolor=paper))
+    return from_array(np.array(pictures), digits, "glyphs")
+
+
+def read_named_set(name: str, folder: Path, download: bool, train: bool) -> Images:
+    dataset = getattr(torchvision.datasets, NAMED_SETS[name])
+    stem = "train" if train else "t10k"
+    loose = folder / f"{stem}-images-idx3-ubyte.gz"  # as Debian installs the MNIST family
+    try:
+        if "mnist" in name and loose.exists():
+            with gzip.open(loose) as pixels, gzip.open(folder / f"{stem}-labels-idx1-ubyte.gz") as numbers:
+                images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
+                labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
+        else:
+            dataset = dataset(folder, train, download=download)
+            images = np.asarray(dataset.data)
+            labels = np.asarray(dataset.targets)
+    except (RuntimeError, OSError, EOFError, ValueError, zlib.error) as error:
+        cause = " ".join(str(error).split(". You can")[0].split())
+        raise UserError(f"cannot open {name} in {folder} ({cause}): set --data-dir, or add --download") from None
+    return from_array(images, np.array(dataset.classes)[labels], name)
+
+
+def data_source(text: str) -> str | Path:
+    """The type of --data: a name, or else a path."""
+    return text if text in ("glyphs", *NAMED_SETS) else Path(text)
+
+
+def find_splits(data: str | Path, args: Namespace) -> Splits:
+    """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if data == "glyphs":
+        common.remark("glyphs is a built-in demo set; give --data to train on your own")
+        return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
+    if isinstance(data, str) and data in NAMED_SETS:
+        folder = Path(args.data_dir)
+        if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            read_named_set(data, folder, download=True, train=True)
+        dist.all_reduce(torch.zeros(1))  # the others wait for that download
+        return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
+    path = Path(data)
+    if path.is_dir():
+        return share_listing(list_splits(path) if RANK == 0 else {})
+    if not path.exists() or path.suffix.lower() not in (".npz", ".npy"):
+        problem = "is another kind of file" if path.exists() else "does not exist"
+        raise UserError(f"{data} {problem}: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
+    arrays = read_arrays(path)
+    if "train_images" not in arrays:
+        raise UserError(f"{data} has no array named train_images, only {', '.join(arrays)}")
+    return {
+        split: from_array(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), f"{split}_images in {data}")
+        for split in SPLIT_NAMES
+        if f"{split}_images" in arrays
+    }
+
+
+def hold_out(images: Images, fraction: float) -> Splits:
+    """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
+    count = len(images)
+    if isinstance(images.source, Path):
+        is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
+    else:
+        is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
+    if is_val.sum() in (0, count):
+        common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
+        return {"train": images}
+    return {"train": images.subset(~is_val), "val": images.subset(is_val)}
+
+
+def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
+    """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
+    if "channels" in args and args.image_size:
+        return
+    sizes = set()
+    colour = False
+    for index in images.spaced(200).tolist():
+        pixels = np.asarray(images.picture(index, 129))  # still past 128 if the original is
+        sizes.add(pixels.shape[:2])
+        colour |= np.ptp(pixels, axis=2).any()
+        if colour and max(pixels.shape) > 128:
+            break
+    height, width = sizes.pop()
+    if sizes or max(height, width) > 128:
+        height = width = photo_size
+    args.channels = getattr(args, "channels", 3 if colour else 1)
+    args.image_size = args.image_size or (height if height == width else [height, width])
+
+
+def image_shape(args: Namespace) -> tuple[int, ...]:
+    """(C, H, W)."""
+    return args.channels, *np.broadcast_to(args.image_size, 2).tolist()
+
+
+def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
+    """Give the splits their shape. If they are small, the ranks share the decoding and each holds all the pixels."""
+    count = sum(map(len, splits.values()))
+    for images in splits.values():
+        images.shape = image_shape(args)
+        if count * math.prod(images.shape) > HELD_BYTES:
+            continue
+        pixels = [images[torch.arange(0)]]  # for a rank that gets no image
+        batches = own_batches(images)
+        for done, batch in enumerate(batches, 1):
+            pixels.append(images[batch])
+            if done % 8 == 0 and isinstance(images.source, Path):
+                common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
+        held = common.gather(torch.cat(pixels), len(images))
+        images.checksum = zlib.crc32(held.numpy().tobytes(), images.checksum)
+        images.held = held.to(device, memory_format=torch.channels_last)
+    return splits
+
+
+def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:
+    """train, and val and test where there are any. Sets args.channels and args.image_size."""
+    splits = find_splits(args.data, args)
+    if "val" not in splits and args.val_fraction:
+        if args.eval and "test" not in splits:
+            common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
+        splits = hold_out(splits.pop("train"), args.val_fraction) | splits
+    choose_shape(splits["train"], args, photo_size)
+    sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
+    common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
+    return prepare(splits, args, device)
+
+
+def open_inputs(path: Path, args: Namespace) -> Images:
+    """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
+    if path.is_dir():
+        images = list_images(path)
+    elif path.suffix.lower() in (".npz", ".npy"):
+        arrays = read_arrays(path)
+        parts = [arrays[f"{split}_images"] for split in SPLIT_NAMES if f"{split}_images" in arrays]
+        if len({part.shape[1:] for part in parts}) != 1:
+            raise UserError(f"{path} needs train_images, val_images or test_images of one size; it has {list(arrays)}")
+        pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
+        images = from_array(pixels, None, str(path))
+    else:
+        images = Images(path.parent, np.array([path.name], object))
+    return replace(images, shape=image_shape(args))
+
+
+def scored_split(data: Splits) -> str:
+    """The one that --eval scores."""
+    return next(split for split in ("test", "val", "train") if split in data)
+
+
+def fingerprint(*datasets: Splits) -> int:
+    """A number that changes when the images or their labels do."""
+    splits = [images for data in datasets for images in data.values()]
+    return common.hash32([(each.checksum, each.labels is not None and each.labels.tolist()) for each in splits])
+
+
+def batch_order(images: Images, steps: range, args: Namespace) -> Iterator[Tensor]:
+    """This rank's indices at each of these steps."""
+    for step in steps:
+        yield common.batch_indices(len(images), args.batch_size, args.seed, step)
+
+
+def own_batches(images: Images) -> list[Tensor]:
+    """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
+    indices = common.shard(torch.arange(len(images)))
+    return list(filter(len, indices.split(images.batch_size)))
+
+
+def load(images: Dataset, batches: Iterable, workers: int, device: torch.device) -> Iterator[Tensor]:
+    """The (B, C, H, W) uint8 pixels of each batch of indices, on the device."""
+    held = getattr(images, "held", None)
+    if held is not None:
+        return (held[indices.to(device, non_blocking=True)] for indices in batches)
+    loader = DataLoader(
+        images,
+        batch_size=None,
+        sampler=batches,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # or starting it would draw from the global generator
+    )
+    return (pixels.to(device, non_blocking=True) for pixels in common.start_workers(loader))
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from samples import write_classes
+from support.samples import write_classes
 
-pytest.register_assert_rewrite("cases", "faults")
-from cases import case, references  # noqa: E402, F401
+pytest.register_assert_rewrite("support.cases", "support.faults")
+from support.cases import case, references  # noqa: E402, F401
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from documented import documented_commands, shrink
-from launch import checkpoint, refuse, rows, succeed
-from samples import class_images, write_image
 from sklearn.neighbors import KNeighborsClassifier
+from support.documented import documented_commands, shrink
+from support.launch import checkpoint, refuse, rows, succeed
+from support.samples import class_images, write_image
 from torch import nn
 from torchvision.transforms import v2
 

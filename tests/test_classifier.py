@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from documented import documented_commands, shrink
-from launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
-from samples import CLASSES, class_images, write_classes, write_image
+from support.documented import documented_commands, shrink
+from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import CLASSES, class_images, write_classes, write_image
 from torch import nn
 
 import common
@@ -217,12 +217,12 @@ def test_defaults_follow_the_data(shapes, tmp_path, group):
 
 SCRIPTED_VAL = """
 import common
-log = common.Run.log
-def scripted(run, split, metrics):
-    if split == "val" and run.step == {stop}:
+log_val = common.RunFolder.log_val
+def scripted(run, metrics):
+    if run.step == {stop}:
         raise SystemExit(1)
-    log(run, split, metrics | {{"top1": [0.5, 0.8, 0.6, 0.7, 0.9][run.step // 2 - 1]}})
-common.Run.log = scripted
+    return log_val(run, metrics | {{"top1": [0.5, 0.8, 0.6, 0.7, 0.9][run.step // 2 - 1]}})
+common.RunFolder.log_val = scripted
 """
 
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 
 import pytest
 import torch
-from launch import checkpoint
+from support.launch import checkpoint
 
 import common
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from samples import class_images, write_classes, write_image
+from support.samples import class_images, write_classes, write_image
 
 import train_vqvae as script
 from common import UserError

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from documented import documented_commands, shrink
-from launch import assert_same_weights, checkpoint, refuse, rows, succeed
 from PIL import Image
-from samples import write_image
 from sklearn.metrics import roc_auc_score, roc_curve
+from support.documented import documented_commands, shrink
+from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import write_image
 
 import train_face as face
 from common import UserError

@@ -2,12 +2,12 @@
 
 import shutil
 
-import faults
 import pytest
 import torch
-from cases import READS, every_script, streaming_fork, until, vqvae_first
-from launch import Job, checkpoint, refuse, succeed
-from samples import class_images, write_image
+from support import faults
+from support.cases import READS, every_script, streaming_fork, until, vqvae_first
+from support.launch import Job, checkpoint, refuse, succeed
+from support.samples import class_images, write_image
 
 vqvae_alone = pytest.mark.parametrize("case", ["train_vqvae.py"], indirect=True)
 
@@ -50,7 +50,7 @@ COUNT_READS = """
 import sys, common, PIL.Image
 read, files = PIL.Image.open, []
 PIL.Image.open = lambda file: (files.append(str(file)), read(file))[1]
-common.Run.end_step = lambda *_, **__: (print("read", sum("/train/" in file for file in files)), sys.exit())
+common.stop_requested = lambda: (print("read", sum("/train/" in file for file in files)), sys.exit())
 """
 
 

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from launch import ROOT, checkpoint, rows, succeed
+from support.launch import ROOT, checkpoint, rows, succeed
 
 
 def test_the_documented_fork(shapes, tmp_path):

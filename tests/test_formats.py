@@ -4,16 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
-from cases import SCRIPTS
-from launch import ROOT, rows, succeed
+from support.launch import rows, succeed
+from sync_copies import OURS
 
 FORMATS = Path(__file__).with_name("formats")
 STORED = sorted(FORMATS.glob("*/*.pt"))
 
 
 def test_every_script_has_one():
-    packaged = {script[:-3] for script in SCRIPTS if f'"{script[:-3]}"' in (ROOT / "pyproject.toml").read_text()}
-    assert len(packaged) >= 6 and {file.stem for file in STORED} >= packaged  # so a fork needs none
+    assert len(OURS) >= 8 and {f"{file.stem}.py" for file in STORED} >= set(OURS)
 
 
 @pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}-{file.stem}")

@@ -8,9 +8,9 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from cases import STOP_AT
-from launch import assert_same_weights, checkpoint, refuse, rows, succeed
 from PIL import Image
+from support.cases import STOP_AT
+from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
 from torch import nn
 
 import train_lifelong_vae as lifelong

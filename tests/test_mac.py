@@ -8,10 +8,10 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from documented import documented_commands, shrink
-from launch import assert_same_weights, checkpoint, refuse, rows, succeed
 from PIL import Image
-from samples import write_image
+from support.documented import documented_commands, shrink
+from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import write_image
 
 import train_mac as mac
 

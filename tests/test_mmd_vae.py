@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import pytorch_msssim
 import torch
-from launch import checkpoint, refuse, rows, succeed
 from PIL import Image
+from support.launch import checkpoint, refuse, rows, succeed
 from torch.distributions import Bernoulli, Normal, kl_divergence
 
 import train_mmd_vae as vae

@@ -1,6 +1,8 @@
 """The seven promises, proved with real processes for every train_*.py beside common.py.
 
-The quick tier checks resume and evaluation for every script and the rest for the VQ-VAE; the slow tier checks the rest.
+The quick tier checks resume and evaluation for every script, and the rest for the VQ-VAE and for any fork:
+
+    pytest tests/test_promises.py -k train_mine.py
 """
 
 import json
@@ -10,7 +12,7 @@ import signal
 
 import pytest
 import torch
-from cases import (
+from support.cases import (
     COUNTS,
     FIXED_LENGTH,
     NO_BEST,
@@ -26,8 +28,8 @@ from cases import (
     until,
     vqvae_first,
 )
-from launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
-from samples import write_classes
+from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import write_classes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 # ---- The run folder ----
@@ -212,7 +214,7 @@ import pathlib, time, common
 def stall(*_):
     pathlib.Path("evaluating").touch()
     time.sleep(1000)
-common.Run.log = stall
+common.RunFolder.log_val = stall
 """
 
 
@@ -234,11 +236,11 @@ torch.save = lambda *a: (os.kill(os.getpid(), signal.SIGTERM), save(*a))
 """
 CLOSE_THE_PIPE = """
 import os, signal, common
-log = common.Run._log_training
+log = common.RunFolder.log_train
 def after_ctrl_c(*arguments):
     reader, writer = os.pipe()
     os.dup2(writer, 1), os.close(reader), os.kill(os.getpid(), signal.SIGINT), log(*arguments)
-common.Run._log_training = after_ctrl_c
+common.RunFolder.log_train = after_ctrl_c
 """
 
 
@@ -328,7 +330,7 @@ def test_a_bad_image_in_one_worker_ends_every_rank(case, shapes, tmp_path):
 
 @vqvae_first
 def test_a_rank_that_raises_ends_the_others(case, tmp_path):
-    fault = "import common\nif common.RANK: common.Run.end_step = lambda *_, **__: 1 / 0"
+    fault = "import common\nif common.RANK: common.stop_requested = lambda: 1 / 0"
     with Job(case.script, case.flags, tmp_path, 3, prelude=fault) as job:
         assert all(job.wait().codes) and "ZeroDivisionError" in job.stderr
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import refuse, rows, succeed
-from samples import CLASSES, write_image
+from support.launch import refuse, rows, succeed
+from support.samples import CLASSES, write_image
 
 import train_saccade as saccade
 

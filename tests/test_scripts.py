@@ -2,23 +2,26 @@
 
 import argparse
 import ast
+import copy
 import importlib
+import re
+import shutil
 import sys
 from collections import defaultdict
 from unittest import mock
 
 import pytest
-from documented import documented_commands
-from launch import ROOT
+import torch
+from support.cases import TINY
+from support.documented import documented_commands
+from support.launch import ROOT
+from sync_copies import APPENDIX, OURS, shared_pieces, sync
 from torch.distributed.run import get_args_parser
 
-SCRIPTS = sorted(file.stem for file in ROOT.glob("train_*.py"))
+SCRIPTS = [script.removesuffix(".py") for script in OURS]
 SHARED_FLAGS = """--data --data-dir --download --val-fraction --image-size --out --epochs --steps --batch-size --lr
 --weight-decay --seed --clip --precision --compile --workers --log-every --eval-every --save-every --keep-every
 --checkpoint --init --eval"""
-# A name that two scripts define means the same code in both, apart from these.
-OWN = {"train", "evaluate", "build_model", "open_experiment", "draw_pictures", "use", "parse_args", "main"}
-OWN |= {"(STEPS, EPOCHS)", "RECIPES", "PHOTO_SIZE"}
 
 
 def parser_of(script):
@@ -28,15 +31,56 @@ def parser_of(script):
 
 def test_copies_are_the_same_to_the_letter():
     copies = defaultdict(dict)
-    for script in SCRIPTS:
-        text = (ROOT / f"{script}.py").read_text()
-        lines = text.splitlines()
-        for node in ast.parse(text).body:
-            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", None)
-            if name and name not in OWN:
-                copies[name][script] = "\n".join(lines[node.lineno - 1 : node.end_lineno])
-    assert set(copies["read_image"]) == set(SCRIPTS)
-    assert not {name: list(texts) for name, texts in copies.items() if len(set(texts.values())) > 1}
+    for script in OURS:
+        for name, text in shared_pieces((ROOT / script).read_text()).items():
+            copies[name][script] = text
+    assert set(copies[APPENDIX]) == set(OURS)
+    unlike = {name: list(texts) for name, texts in copies.items() if len(set(texts.values())) > 1}
+    assert not unlike, f"copies differ: {unlike}. Run `python tests/sync_copies.py SCRIPT` with the one you edited."
+
+
+def test_an_edit_reaches_every_copy_and_nothing_else(tmp_path):
+    for script in OURS:
+        shutil.copy(ROOT / script, tmp_path)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copy(ROOT / "common.py", tmp_path)
+    shutil.copy(ROOT / "train_mac.py", tmp_path / "train_fork.py")
+
+    def edit(text):
+        text = text.replace("def schedule(", "@torch.no_grad()\ndef schedule(")
+        text = text.replace("import zlib\n", "import uuid\nimport zlib\n")
+        return text.replace("\nSplits = ", "\nTAG = uuid.uuid4()\nSplits = ")
+
+    source = tmp_path / "train_vqvae.py"
+    source.write_text(edit(source.read_text()).replace("PHOTO_SIZE = 64", "PHOTO_SIZE = 65"))
+    sync(source)
+    for script in set(OURS) - {source.name}:
+        assert (tmp_path / script).read_text() == edit((ROOT / script).read_text()) != (ROOT / script).read_text()
+    assert (tmp_path / "train_fork.py").read_text() == (ROOT / "train_mac.py").read_text()
+
+
+@pytest.mark.parametrize("script", OURS)
+def test_the_experiment_ends_with_main_and_has_its_own_loop(script):
+    experiment = (ROOT / script).read_text().split(APPENDIX)[0]
+    assert ast.parse(experiment).body[-1].name == "main"
+    assert not re.search(r"common\.Run\b", experiment)
+
+
+@pytest.mark.parametrize("script", OURS)
+def test_settings_are_final_once_the_experiment_is_open(script, shapes, group, tmp_path, monkeypatch):
+    module = importlib.import_module(script.removesuffix(".py"))
+    open_experiment, final = module.open_experiment, {}
+
+    def watched(args, device):
+        opened = open_experiment(args, device)
+        final.update(copy.deepcopy(vars(args)))
+        return opened
+
+    monkeypatch.setattr(module, "open_experiment", watched)
+    flags = f"--data {shapes} --batch-size 10 --precision fp32 --steps 3 --out {tmp_path} {TINY[script]}"
+    args = module.parse_args(flags.split())
+    module.train(args, torch.device("cpu"))
+    assert vars(args) == final
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, "common"])

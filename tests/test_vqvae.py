@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import assert_same_weights, checkpoint, refuse, rows, succeed
 from PIL import Image
-from samples import class_images, write_image
+from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import class_images, write_image
 
 import train_vqvae as vq
 

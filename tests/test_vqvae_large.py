@@ -5,7 +5,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
 
 import train_vqvae
 

@@ -7,10 +7,10 @@ import os
 import signal
 import subprocess
 
-import faults
 import pytest
-from cases import assert_same_run, every_script
-from launch import Job, checkpoint, succeed
+from support import faults
+from support.cases import assert_same_run, every_script
+from support.launch import Job, checkpoint, succeed
 
 pytestmark = every_script
 

@@ -30,7 +30,8 @@ def overhead(flags):
     import common
     import train_vqvae
 
-    build_model, end_step, bare, seconds = train_vqvae.build_model, common.Run.end_step, {}, {"whole": [], "bare": []}
+    build_model, begin_step = train_vqvae.build_model, common.RunFolder.begin_step
+    bare, seconds = {}, {"whole": [], "bare": []}
 
     def build_twice(args, device):
         model = build_model(args, device)
@@ -40,8 +41,8 @@ def overhead(flags):
         bare["batch"] = torch.rand(args.batch_size, *train_vqvae.image_shape(args))
         return model
 
-    def end_step_then_bare_steps(run, step, *arguments, **means):
-        end_step(run, step, *arguments, **means)
+    def bare_steps_between(run, step):
+        begin_step(run, step)
         if step % 10 == 0:
             start = time.process_time()
             for _ in range(10):
@@ -59,7 +60,7 @@ def overhead(flags):
         tempfile.TemporaryDirectory() as out,
         contextlib.redirect_stdout(io.StringIO()),
         mock.patch("train_vqvae.build_model", build_twice),
-        mock.patch("common.Run.end_step", end_step_then_bare_steps),
+        mock.patch("common.RunFolder.begin_step", bare_steps_between),
     ):
         train_vqvae.main([*flags, "--steps=310", f"--out={out}"])
     return statistics.mean(seconds["whole"]), statistics.mean(seconds["bare"])

@@ -41,11 +41,11 @@ def measure(script, flags):
     """CPU seconds and operations of a step, and the shares of its time. The first 20 steps warm up."""
     import common
 
-    end_step, clock = common.Run.end_step, {}
+    begin_step, clock = common.RunFolder.begin_step, {}
     counter, profiler = FlopCounterMode(display=False), torch.profiler.profile()
 
-    def watch(run, step, *arguments, **means):
-        end_step(run, step, *arguments, **means)
+    def watch(run, step):
+        begin_step(run, step)
         clock[step] = time.process_time()
         {60: profiler.start, 70: profiler.stop, 71: counter.__enter__}.get(step, int)()
         if step == 72:
@@ -56,7 +56,7 @@ def measure(script, flags):
         tempfile.TemporaryDirectory() as out,
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(SystemExit),
-        mock.patch("common.Run.end_step", watch),
+        mock.patch("common.RunFolder.begin_step", watch),
     ):
         importlib.import_module(f"train_{script}").main([*flags.split(), "--precision=fp32", f"--out={out}"])
     events, times = profiler.events(), Counter()

@@ -1,6 +1,6 @@
 """Calls a script's main with seeded odd values of its flags, all in one process, and prints what went wrong.
 
-python tests/odd_flags.py train_vqvae.py TRIALS FLAGS...
+python tests/support/odd_flags.py train_vqvae.py TRIALS FLAGS...
 """
 
 import argparse
@@ -27,7 +27,7 @@ def odd_value(action, draw):
 
 
 def main(script, trials, *flags):
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     module, draw, failures, trained = importlib.import_module(script[:-3]), random.Random(script), [], 0
     resource.setrlimit(resource.RLIMIT_DATA, (8 << 30,) * 2)
     with mock.patch("common.settle", lambda parser, *_: parser):

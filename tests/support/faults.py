@@ -7,8 +7,8 @@ import signal
 import time
 from pathlib import Path
 
-from cases import assert_same_run, stopped_at
-from launch import ROOT, Job, checkpoint, free_port, rows, succeed
+from support.cases import assert_same_run, stopped_at
+from support.launch import ROOT, Job, checkpoint, free_port, rows, succeed
 
 
 def random_kills(case, folder, kills):
@@ -60,7 +60,7 @@ def restart(case, folder):
 
 def odd_flags(case, folder, trials):
     """Returns how many of the random settings trained; the others must have been refused in one line."""
-    job = succeed(ROOT / "tests" / "odd_flags.py", f"{case.script} {trials} {case.flags}", folder)
+    job = succeed(ROOT / "tests" / "support" / "odd_flags.py", f"{case.script} {trials} {case.flags}", folder)
     (result,) = job.json_lines()
     assert not result["failures"], "\n".join(result["failures"])
     return result["trained"]

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from launch import ROOT
+from support.launch import ROOT
 
 
 def documented_commands(script, launcher="python|torchrun"):

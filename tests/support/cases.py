@@ -1,14 +1,17 @@
 """Every train_*.py beside common.py as a small case, with an unbroken run that disturbed ones are compared with."""
 
+import re
 import shutil
 from types import SimpleNamespace
 
 import pytest
-from launch import ROOT, assert_same_weights, checkpoint, rows, succeed
+from sync_copies import OURS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from support.launch import ROOT, assert_same_weights, checkpoint, rows, succeed
+
 SCRIPTS = sorted(file.name for file in ROOT.glob("train_*.py"))
-# Flags that make a script small and turn on whatever has state or draws at random. A script needs no entry.
+# Flags that make a script small and turn on whatever has state or draws at random. A fork gets its parent's entries.
 TINY = {
     "train_vqvae.py": "--width 8 --depth 2 --codes 16 --code-width 4 --noise 0.1",
     "train_classifier.py": "--width 4 --ema 0.9 --mixup 0.2 --cutmix 1 --erase 0.5 --patience 5",
@@ -28,9 +31,31 @@ NO_BEST = {"train_lifelong_vae.py"}  # has no metric that picks a best.pt
 STEPS = 120  # about 25 epochs
 MEASURED = ("images_per_s", "memory_mb", "ms_per_image")
 
+
+def inherit(fork):
+    """Give a fork the entries of the script that it shares most lines with, less any flags that it has dropped."""
+    text = (ROOT / fork).read_text()
+    lines = set(text.splitlines())
+    parent = max(OURS, key=lambda script: len(lines.intersection((ROOT / script).read_text().splitlines())))
+    for table in (TINY, ON_FOUR):
+        settings = re.findall(r"(--\S+)( [^-]\S*)?", table.get(parent, ""))
+        table.setdefault(fork, " ".join(flag + value for flag, value in settings if f'"{flag}"' in text))
+    for table in (COUNTS, READS):
+        if parent in table:
+            table.setdefault(fork, table[parent])
+    for group in (FIXED_LENGTH, NO_BEST):
+        if parent in group:
+            group.add(fork)
+
+
+FORKS = [script for script in SCRIPTS if script not in OURS]
+for script in FORKS:
+    inherit(script)
+
 every_script = pytest.mark.parametrize("case", SCRIPTS, indirect=True)
+QUICK = ["train_vqvae.py", *FORKS]
 vqvae_first = pytest.mark.parametrize(
-    "case", [pytest.param(s, marks=() if s == "train_vqvae.py" else pytest.mark.slow) for s in SCRIPTS], indirect=True
+    "case", [pytest.param(s, marks=() if s in QUICK else pytest.mark.slow) for s in SCRIPTS], indirect=True
 )
 
 
@@ -54,19 +79,19 @@ def case(request, references, shapes, tmp_path_factory):
 
 STOP_AT = """
 import sys, common, torch
-end_step = common.Run.end_step
-def save_and_stop(run, step, *arguments, **means):
-    end_step(run, step, *arguments, **means)
-    if step == {}:
+log_train = common.RunFolder.log_train
+def save_and_stop(run, lr):
+    log_train(run, lr)
+    if run.step == {}:
         run.save("last.pt"), torch.distributed.all_reduce(torch.zeros(1)), sys.exit(0)
-common.Run.end_step = save_and_stop
+common.RunFolder.log_train = save_and_stop
 """
 
 
 def until(case, step, flags="", prelude=""):
     """Arguments for a run that ends, saved, at a step from which a later one can go on."""
     if case.script in FIXED_LENGTH:
-        return {"flags": f"{case.flags} {flags}", "prelude": STOP_AT.format(step) + prelude}
+        return {"flags": f"{case.flags} {flags} --log-every 1", "prelude": STOP_AT.format(step) + prelude}
     return {"flags": f"{case.flags} {flags} --steps {step}", "prelude": prelude}
 
 

@@ -1,0 +1,1 @@
+"""What the tests share. Nothing in here is a test."""
