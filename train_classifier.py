@@ -10,6 +10,7 @@ Polyak averaging and early stopping. --data takes a named set, a folder with a s
     python train_classifier.py --checkpoint runs/train_classifier/last.pt --predict photos
 
 Shapes: B images, C channels, H x W pixels, K classes. Pixels are 0 to 1.
+The method ends with `train`. After it come the optimisers, the options, the use, the flags and the data.
 """
 
 import contextlib
@@ -50,42 +51,63 @@ PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed s
 
 def small_encoder(width: int) -> nn.Sequential:
     """Three stages, each at half the side and twice the width of the one before, and a global average."""
-    # The first stage pools, since a stride would lose fine texture there.
-    layers: list[nn.Module] = [nn.Conv2d(3, width, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
-    for inputs, outputs, stride in [(1, 1, 1), (1, 2, 2), (2, 2, 1), (2, 4, 2), (4, 4, 1)]:
-        layers += [nn.BatchNorm2d(inputs * width), nn.SiLU()]
-        layers += [nn.Conv2d(inputs * width, outputs * width, 3, stride, padding=1, bias=False)]
-    return nn.Sequential(*layers, nn.BatchNorm2d(4 * width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    layers = nn.Sequential(
+        nn.Conv2d(3, width, 3, padding=1, bias=False),
+        nn.MaxPool2d(2, ceil_mode=True),  # a stride would lose fine texture here
+    )
+    for stride in (1, 2, 1, 2, 1):
+        layers.append(nn.BatchNorm2d(width))
+        layers.append(nn.SiLU())
+        layers.append(nn.Conv2d(width, stride * width, 3, stride, padding=1, bias=False))
+        width *= stride
+    return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
 def torchvision_encoder(name: str, side: int, small_stem: bool) -> nn.Module:
     """A torchvision classifier without its last layer. A small stem keeps the detail that small images cannot spare."""
-    options = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
-    model = torchvision.models.get_model(name, **({"image_size": side} if name.startswith("vit") else options))
-    layers = [(path, layer) for path, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    model.set_submodule(layers[-1][0], nn.Identity())
-    path, stem = layers[0]
+    options: dict = {}
+    if name.startswith("vit"):
+        options = {"image_size": side}
+    elif name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    model = torchvision.models.get_model(name, **options)
+    modules = dict(model.named_modules())
+    paths = [path for path in modules if isinstance(modules[path], nn.Conv2d | nn.Linear)]
+    model.set_submodule(paths[-1], nn.Identity())
+    stem = modules[paths[0]]
     if small_stem and isinstance(stem, nn.Conv2d) and stem.stride[0] in (2, 4):
-        stride, bias = stem.stride[0] // 2, stem.bias is not None
-        model.set_submodule(path, nn.Conv2d(3, stem.out_channels, 3, stride, padding=1, bias=bias))
-        for pool in {"maxpool", "features.pool0"} & dict(model.named_modules()).keys():
-            model.set_submodule(pool, nn.Identity())
+        stem = nn.Conv2d(3, stem.out_channels, 3, stem.stride[0] // 2, padding=1, bias=stem.bias is not None)
+        model.set_submodule(paths[0], stem)
+        for pool in ("maxpool", "features.pool0"):
+            if pool in modules:
+                model.set_submodule(pool, nn.Identity())
     return model
 
 
 def standardize(images: Tensor) -> Tensor:
     """ImageNet's channel statistics, which pretrained weights expect. Grey is repeated three times."""
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).to(images.device, non_blocking=True)
-    return ((images.permute(0, 2, 3, 1) - mean) / std).contiguous().permute(0, 3, 1, 2)  # channels last
+    statistics = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    mean, std = statistics.to(images.device, non_blocking=True)
+    pixels = (images.movedim(1, 3) - mean) / std  # (B, H, W, 3)
+    return pixels.contiguous().movedim(3, 1)  # (B, 3, H, W), with the channels last in memory
 
 
 class Classifier(nn.Module):
+    """A linear head on an encoder, which may be any module that turns (B, 3, H, W) images into (B, features).
+
+    To try another encoder, return it from build_encoder. The script calls only `forward`; --freeze and --init also
+    rely on the names `encoder` and `head`.
+    """
+
     def __init__(self, encoder: nn.Module, features: int, classes: int) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, nn.Linear(features, classes)
+        self.encoder = encoder
+        self.head = nn.Linear(features, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.encoder(standardize(images))).float()
+        """(B, K) logits."""
+        features = self.encoder(standardize(images))
+        return self.head(features).float()
 
 
 # ---- Augmentation ----
@@ -97,57 +119,248 @@ def uniform(rows: int, count: int, device: torch.device) -> Tensor:
 
 
 def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip: bool) -> Tensor:
-    """A resized crop, a shift by whole pixels and a flip, each drawn per image, in one resampling."""
-    area, aspect = uniform(20, count, images.device).unflatten(0, (2, 10))  # ten tries, of which the first to fit wins
-    area, aspect = least_area + (1 - least_area) * area, (4 / 3) ** (2 * aspect - 1)
-    first = ((area <= aspect) & (area <= 1 / aspect)).byte().argmax(0, keepdim=True)
-    area, aspect = area.gather(0, first)[0], aspect.clamp(area, 1 / area).gather(0, first)[0]
-    width, height, zero = (area * aspect).sqrt(), (area / aspect).sqrt(), torch.zeros_like(area)
-    x, y, shift_x, shift_y, mirror = uniform(5, count, images.device)
-    x = (2 * x - 1) * (1 - width) + ((shift_x * (2 * shift + 1)).floor() - shift) * 2 / images.shape[3]
-    y = (2 * y - 1) * (1 - height) + ((shift_y * (2 * shift + 1)).floor() - shift) * 2 / images.shape[2]
-    affine = torch.stack([torch.where(mirror < 0.5 * flip, -width, width), zero, x, zero, height, y], 1).view(-1, 2, 3)
+    """A resized crop, a shift by whole pixels and a flip, each drawn per image, in one resampling.
+
+    `count` is the size of the global batch. Areas and sides are shares of the image's.
+    """
+    # As in torchvision's RandomResizedCrop, each image has ten tries, of which the first to fit wins.
+    areas, aspects = uniform(20, count, images.device).chunk(2)  # (10, B) each
+    areas = least_area + (1 - least_area) * areas
+    aspects = (4 / 3) ** (2 * aspects - 1)
+    fits = (areas <= aspects) & (areas <= 1 / aspects)
+    first = fits.byte().argmax(0, keepdim=True)
+    area = areas.gather(0, first)[0]  # (B,)
+    aspect = aspects.gather(0, first)[0].clamp(area, 1 / area)  # in case no try fits
+    width = (area * aspect).sqrt()
+    height = (area / aspect).sqrt()
+
+    def centre(place: Tensor, step: Tensor, side: Tensor, pixels: int) -> Tensor:
+        """Along one axis, on which the image spans -1 to 1. `place` and `step` are uniform draws."""
+        offset = (step * (2 * shift + 1)).floor() - shift  # whole pixels, from -shift to shift
+        return (2 * place - 1) * (1 - side) + offset * 2 / pixels
+
+    place_x, place_y, step_x, step_y, mirror = uniform(5, count, images.device)
+    x = centre(place_x, step_x, width, images.shape[3])
+    y = centre(place_y, step_y, height, images.shape[2])
+    if flip:
+        width = torch.where(mirror < 0.5, -width, width)
+    zero = torch.zeros_like(area)
+    affine = torch.stack([width, zero, x, zero, height, y], 1).view(-1, 2, 3)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
-def random_boxes(images: Tensor, count: int, area: Tensor) -> Tensor:
-    """(B, 1, H, W) masks of boxes with these (B,) shares of the area, centred anywhere and cut off at the edges."""
-    reach = area[:, None].sqrt() / 2
-
-    def inside(centres: Tensor, side: int) -> Tensor:
-        positions = (torch.arange(side, device=images.device) + 0.5) / side
-        return (positions - centres[:, None]).abs() < reach  # (B, side)
-
-    y, x = uniform(2, count, images.device)
-    height, width = images.shape[2:]
-    return inside(y, height)[:, None, :, None] & inside(x, width)[:, None, None]
-
-
-def partners(rows: Tensor, count: int) -> Tensor:
-    """For each row, the one half a global batch away. That is on the same rank if the batch divides evenly."""
-    if count % (2 * WORLD) == 0:
-        return rows.roll(len(rows) // 2, 0)
-    return common.shard(common.gather(rows, count).roll(count // 2, 0))
-
-
-def mix(images: Tensor, targets: Tensor, count: int, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:
-    """Blend each image with a partner, or paste in a box of it. The (B, K) targets get the partner's true share."""
-    paste = not mixup or (cutmix > 0 and torch.rand(()).item() < 0.5)
-    alpha = cutmix if paste else mixup
-    share = common.shard(torch.distributions.Beta(alpha, alpha).sample([count])).to(images.device, non_blocking=True)
-    weight = random_boxes(images, count, share).float() if paste else share.view(-1, 1, 1, 1)
-    return images.lerp(partners(images, count), weight), targets.lerp(partners(targets, count), weight.mean((2, 3)))
-
-
 def augment(images: Tensor, labels: Tensor, least_area: float, args: Namespace) -> tuple[Tensor, Tensor]:
     """Inputs and (B, K) target probabilities."""
-    count, targets = args.batch_size, F.one_hot(labels, len(args.classes)).float()
+    count = args.batch_size
+    targets = F.one_hot(labels, len(args.classes)).float()
     images = random_crop(images, count, least_area, args.shift, args.flip)
     if args.erase:
-        chance, area = uniform(2, count, images.device)
-        images = images.masked_fill(random_boxes(images, count, (chance < args.erase) * (0.02 + 0.31 * area)), 0.45)
-    return mix(images, targets, count, args.mixup, args.cutmix) if args.mixup or args.cutmix else (images, targets)
+        chance, size = uniform(2, count, images.device)
+        area = (chance < args.erase) * (0.02 + 0.31 * size)  # 2% to 33% of an image, or none of it
+        images = images.masked_fill(random_boxes(images, count, area), 0.45)
+    if args.mixup or args.cutmix:
+        return mix(images, targets, count, args.mixup, args.cutmix)
+    return images, targets
+
+
+# ---- Evaluation ----
+
+
+@torch.no_grad()
+def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor]:
+    """The metrics, and the class predicted for each image."""
+    model.eval()
+    for buffer in model.buffers():
+        dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
+    device = next(model.parameters()).device
+    means = common.Means()
+    labels = class_numbers(images, args).to(device)
+    predicted = [labels[:0]]  # for a rank that gets no image
+    batches = own_batches(images)
+    for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
+        inputs = pixels / 255
+        truth = labels[indices]
+        logits = model(inputs)
+        ranked = logits.topk(min(5, logits.shape[1])).indices  # (B, 5), the likeliest class first
+        hits = (ranked == truth[:, None]).double()
+        means.add(len(truth), top1=hits[:, 0].mean(), top5=hits.sum(1).mean(), loss=F.cross_entropy(logits, truth))
+        if args.tta:
+            logits = logits + model(inputs.flip(3))
+            means.add(len(truth), top1_tta=(logits.argmax(1) == truth).double().mean())
+        predicted.append(ranked[:, 0])
+    # Each rank has seen only its share of the images, and the report on classes needs them all.
+    return means.result(), common.gather(torch.cat(predicted), len(images)).cpu()
+
+
+def report_classes(labels: Tensor, predicted: Tensor, classes: list[str]) -> None:
+    """Each class's accuracy and most frequent confusions, with the worst class last."""
+    lines = []
+    for label in labels.unique().tolist():
+        guesses = predicted[labels == label]
+        accuracy = (guesses == label).float().mean().item()
+        line = f"  {classes[label]:<16} {accuracy:.3f} of {len(guesses)}"
+        wrong = Counter(classes[guess] for guess in guesses.tolist() if guess != label)
+        if wrong:
+            line += "  taken for " + ", ".join(f"{name} ({count})" for name, count in wrong.most_common(3))
+        lines.append((accuracy, line))
+    for _, line in sorted(lines, key=lambda pair: -pair[0]):
+        common.say(line)
+
+
+def validate(model: Classifier, data: "Splits", run: common.RunFolder) -> None:
+    """Log a val row, and keep the best weights."""
+    if "val" in data:
+        metrics, _ = evaluate(model, data["val"], run.args)
+        is_best = run.log_val(metrics)
+        if is_best:
+            run.save("best.pt")
+
+
+# ---- Training ----
+
+
+def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
+    """The encoder of --model, and the number of features that it gives."""
+    names = ["small", *torchvision.models.list_models(torchvision.models)]
+    if args.model not in names:
+        raise UserError(f"there is no --model {args.model}: choose from {', '.join(names)}")
+    _, height, width = image_shape(args)
+    blank = torch.zeros(1, 3, height, width).to(memory_format=torch.channels_last)  # as training inputs are
+    if args.model == "small":
+        small = small_encoder(args.width).eval()
+        return small, small(blank).shape[1]
+    try:
+        encoder = torchvision_encoder(args.model, height, args.small_stem).eval()
+        return encoder, encoder(blank).shape[1]
+    except (RuntimeError, AssertionError):
+        raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
+
+
+def build_model(args: Namespace, device: torch.device) -> Classifier:
+    common.seed_step(args.seed, 0)
+    encoder, features = build_encoder(args)
+    encoder.requires_grad_(not args.freeze)
+    model = Classifier(encoder, features, len(args.classes))
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    groups = decay_groups(model.parameters(), args.weight_decay)
+    if args.optimizer == "muon":
+        return Muon(groups, args.lr)
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(groups, args.lr, momentum=0.9, nesterov=True)
+    return torch.optim.AdamW(groups, args.lr, fused=True)
+
+
+def distribute(live: Classifier, args: Namespace, device: torch.device) -> Any:
+    """The module that a training step calls: `live` under DDP."""
+    wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    live.eval()  # so that BatchNorm learns nothing from the blank
+    blank = torch.zeros(1, *image_shape(args), device=device)
+    wrapped(blank).sum().backward()
+    return torch.compile(wrapped) if args.compile else wrapped
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
+    rise = step / (0.05 * steps)
+    fall = 2 * (steps - step + 1) / steps
+    return min(rise, 1, fall)
+
+
+def train(args: Namespace, device: torch.device) -> None:
+    data, weights = open_experiment(args, device)
+    labels = class_numbers(data["train"], args).to(device)
+    live = build_model(args, device)  # the weights that are trained
+    if weights:
+        take_encoder(live, weights, args)
+    model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
+    ddp_model = distribute(live, args, device)
+    optimizer = build_optimizer(live, args)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+
+    run = common.RunFolder(args, fingerprint(data), best="top1")
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, data, run)
+
+    steps = range(run.step + 1, args.steps + 1)
+    batches, least_area = training_batches(data["train"], args, steps.start, views=1, device=device)
+    order = batch_order(data["train"], steps, args)  # the indices of those batches
+    for step in steps:
+        if out_of_patience(run):  # here, so that the evaluation before the loop counts too
+            break
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        images = next(batches)[0] / 255  # the only view
+        indices = next(order).to(device, non_blocking=True)
+        inputs, targets = augment(images, labels[indices], least_area, args)
+        if step == 1:
+            run.picture("inputs", torchvision.utils.make_grid(inputs[:64]))
+
+        common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
+        live.train(not args.freeze)  # BatchNorm's statistics would move even with the weights frozen
+        optimizer.zero_grad()
+        for micro_batch, sync_gradients in micro_batches(len(inputs), args.accumulate):
+            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
+            with autocast:
+                logits = ddp_model(inputs[micro_batch])
+            loss = F.cross_entropy(logits, targets[micro_batch], label_smoothing=args.smoothing)
+            share = len(logits) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
+            scaler.scale(loss * share).backward()
+            run.means.add(len(logits), loss=loss)
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(live.parameters(), args.clip or math.inf, foreach=True)
+        lr = args.lr * schedule(step, args.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+        if args.ema:  # a short memory at first, or the random start would linger in the average
+            update_average(model, live, min(args.ema, step / (step + 9)))
+        run.means.add(len(inputs), grad_norm=grad_norm)
+
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, data, run)
+
+    if out_of_patience(run):
+        best = common.load_checkpoint(run.folder / "best.pt")
+        common.say(f"no gain in {args.patience} evaluations: stopping with the weights of step {best['step']}")
+        model.load_state_dict(best["model"])
+    split = scored_split(data)
+    if split != "train":
+        metrics, predicted = evaluate(model, data[split], args)
+        if split == "test":
+            run.log_row("test", metrics)
+        report_classes(class_numbers(data[split], args), predicted, args.classes)
+    run.finish("--predict IMAGES")  # saves last.pt as finished
+
+
+def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
+    """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
+    end = 0
+    for left in range(accumulate, 0, -1):
+        start = end
+        end += math.ceil((count - start) / left)
+        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
 
 
 # ---- Optimisers ----
@@ -199,17 +412,7 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
-    rise = step / (0.05 * steps)
-    fall = 2 * (steps - step + 1) / steps
-    return min(rise, 1, fall)
+# ---- Weight averaging and early stopping (--ema, --patience) ----
 
 
 @torch.no_grad()
@@ -223,128 +426,90 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
             mean.copy_(values[name])
 
 
-# ---- Evaluation ----
+def out_of_patience(run: common.RunFolder) -> bool:
+    """Whether --patience evaluations have passed since the best one. log_val gives all ranks the same count."""
+    return 0 < run.args.patience <= run.state["stale"]
 
 
-@torch.no_grad()
-def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor]:
-    """The metrics, and the class predicted for each image."""
-    for buffer in model.eval().buffers():
-        dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
-    device, means, batches = next(model.parameters()).device, common.Means(), own_batches(images)
-    labels, predicted = class_numbers(images, args).to(device), [torch.zeros(0, dtype=torch.long, device=device)]
-    for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
-        logits, truth = model(pixels / 255), labels[indices]
-        ranked = logits.topk(min(5, logits.shape[1])).indices
-        hits = (ranked == truth[:, None]).double()
-        means.add(len(truth), top1=hits[:, 0].mean(), top5=hits.sum(1).mean(), loss=F.cross_entropy(logits, truth))
-        if args.tta:
-            means.add(len(truth), top1_tta=((logits + model(pixels.flip(3) / 255)).argmax(1) == truth).double().mean())
-        predicted.append(ranked[:, 0])
-    return means.result(), common.gather(torch.cat(predicted), len(images)).cpu()
+# ---- Boxes and mixing (--erase, --mixup, --cutmix) ----
 
 
-def report_classes(labels: Tensor, predicted: Tensor, classes: list[str]) -> None:
-    """Each class's accuracy and most frequent confusions, with the worst class last."""
-    guesses = {label: predicted[labels == label] for label in labels.unique().tolist()}
-    accuracy = {label: (guess == label).float().mean().item() for label, guess in guesses.items()}
-    for label in sorted(accuracy, key=lambda label: -accuracy[label]):
-        wrong = Counter(classes[guess] for guess in guesses[label].tolist() if guess != label).most_common(3)
-        confusions = "  taken for " + ", ".join(f"{name} ({count})" for name, count in wrong) if wrong else ""
-        common.say(f"  {classes[label]:<16} {accuracy[label]:.3f} of {len(guesses[label])}{confusions}")
+def random_boxes(images: Tensor, count: int, area: Tensor) -> Tensor:
+    """(B, 1, H, W) masks of boxes with these (B,) shares of the area, centred anywhere and cut off at the edges."""
+    reach = area[:, None].sqrt() / 2
+
+    def inside(centres: Tensor, side: int) -> Tensor:
+        positions = (torch.arange(side, device=images.device) + 0.5) / side
+        return (positions - centres[:, None]).abs() < reach  # (B, side)
+
+    y, x = uniform(2, count, images.device)
+    height, width = images.shape[2:]
+    return inside(y, height)[:, None, :, None] & inside(x, width)[:, None, None]
 
 
-# ---- Training ----
+def partners(rows: Tensor, count: int) -> Tensor:
+    """For each row, the one half a global batch away. That is on the same rank if the batch divides evenly."""
+    if count % (2 * WORLD) == 0:
+        return rows.roll(len(rows) // 2, 0)
+    whole = common.gather(rows, count)  # or the pairs would depend on the number of processes
+    return common.shard(whole.roll(count // 2, 0))
 
 
-def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
-    """The encoder of --model, and the number of features that it gives."""
-    if args.model not in (names := ["small", *torchvision.models.list_models(torchvision.models)]):
-        raise UserError(f"there is no --model {args.model}: choose from {', '.join(names)}")
-    _, height, width = image_shape(args)
-    blank = torch.zeros(1, 3, height, width).to(memory_format=torch.channels_last)  # as training inputs are
-    if args.model == "small":
-        return (small := small_encoder(args.width)), small.eval()(blank).shape[1]
-    try:
-        return (encoder := torchvision_encoder(args.model, height, args.small_stem)), encoder.eval()(blank).shape[1]
-    except (RuntimeError, AssertionError):
-        raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
+def mix(images: Tensor, targets: Tensor, count: int, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:
+    """Blend each image with a partner, or paste in a box of it. The (B, K) targets get the partner's true share."""
+    paste = not mixup
+    if mixup and cutmix:  # a coin decides for the whole batch
+        paste = torch.rand(()).item() < 0.5
+    alpha = cutmix if paste else mixup
+    shares = torch.distributions.Beta(alpha, alpha).sample([count])
+    shares = common.shard(shares).to(images.device, non_blocking=True)
+    weight = random_boxes(images, count, shares).float() if paste else shares.view(-1, 1, 1, 1)  # the partner's
+    images = images.lerp(partners(images, count), weight)
+    targets = targets.lerp(partners(targets, count), weight.mean((2, 3)))
+    return images, targets
 
 
-def build_model(args: Namespace, device: torch.device) -> Classifier:
-    common.seed_step(args.seed, 0)
-    model = Classifier(*build_encoder(args), len(args.classes))
-    model.encoder.requires_grad_(not args.freeze)
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+# ---- Starting from other weights (--init) ----
 
 
-def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
-    groups = decay_groups(model.parameters(), args.weight_decay)
-    if args.optimizer == "sgd":
-        return torch.optim.SGD(groups, args.lr, momentum=0.9, nesterov=True)
-    return Muon(groups, args.lr) if args.optimizer == "muon" else torch.optim.AdamW(groups, args.lr, fused=True)
+def read_init(args: Namespace) -> dict[str, Any]:
+    """The weights of --init under this model's names. Also sets in `args` what they tell of their encoder."""
+    saved = common.load_checkpoint(args.init)
+    if "script" in saved:  # a checkpoint of ours
+        settings = saved["args"]
+        for name in ("model", "width", "small_stem", "image_size"):
+            if name in settings and not getattr(args, name, None):
+                setattr(args, name, settings[name])
+        return saved["model"] | {"classes": settings.get("classes")}
+    state = saved.get("state_dict", saved.get("model", saved))
+    weights = {}
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            name = re.sub(r"^(module\.|_orig_mod\.)+", "", name)  # the prefixes of DDP and torch.compile
+            weights["encoder." + name] = value
+    is_resnet = "encoder.layer1.0.conv1.weight" in weights
+    args.small_stem = is_resnet and weights["encoder.conv1.weight"].shape[-1] == 3  # a stock stem is 7 x 7
+    return weights
 
 
-def train(args: Namespace, device: torch.device) -> None:
-    data, weights = open_experiment(args, device)
-    labels, count = class_numbers(data["train"], args).to(device), len(data["train"])
-    live = build_model(args, device).eval()
-    if weights:
-        take_encoder(live, weights, args)
-    model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
-    optimizer = build_optimizer(live, args)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(live, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    ddp_model(torch.zeros(1, *image_shape(args), device=device)).sum().backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    run = common.Run(args, fingerprint(data), "top1", model=model, live=live, optimizer=optimizer, scaler=scaler)
-    batches, least_area = training_batches(data["train"], args, run.step + 1, 1, device)
+def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> None:
+    """The encoder must fit exactly. The head is taken only if it was trained on the same classes."""
 
-    for stretch in run.stretches():
-        live.train(not args.freeze)  # BatchNorm's statistics would move even with the weights frozen
-        for step in stretch:
-            common.seed_step(args.seed, step)
-            indices = common.batch_indices(count, args.batch_size, args.seed, step).to(device, non_blocking=True)
-            inputs, targets = augment(next(batches)[0] / 255, labels[indices], least_area, args)
-            common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
+    def encoder_shapes(state: dict) -> dict:
+        """Without BatchNorm's scalar counters, which old files lack."""
+        return {name: value.shape for name, value in state.items() if name.startswith("encoder.") and value.ndim}
 
-            live.zero_grad()
-            for part, rows in enumerate(torch.arange(len(inputs), device=device).tensor_split(args.accumulate), 1):
-                exchange = part == args.accumulate and WORLD > 1  # once a step, if there is anyone to exchange with
-                with contextlib.nullcontext() if exchange else ddp_model.no_sync():
-                    with autocast:
-                        logits = ddp_model(inputs[rows])
-                    loss = F.cross_entropy(logits, targets[rows], label_smoothing=args.smoothing)
-                    # Micro-batches and ranks may differ in size, and DDP averages over the ranks.
-                    scaler.scale(loss * (len(rows) * WORLD / args.batch_size)).backward()
-                run.means.add(len(rows), loss=loss)
-            scaler.unscale_(optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(live.parameters(), args.clip or math.inf, foreach=True)
-            for group in optimizer.param_groups:
-                group["lr"] = lr = args.lr * schedule(step, args.steps)
-            scaler.step(optimizer)
-            scaler.update()
-            if args.ema:  # a short memory at first, or the random start would linger in the average
-                update_average(model, live, min(args.ema, step / (step + 9)))
-            if step == 1:
-                run.picture("inputs", torchvision.utils.make_grid(inputs[:64]))
-            run.end_step(step, lr, grad_norm=grad_norm)
-
-        if "val" in data:
-            run.log("val", evaluate(model, data["val"], args)[0])
-        if args.patience and run.state["stale"] >= args.patience:  # the same on all ranks, as the metrics are
-            best = common.load_checkpoint(run.folder / "best.pt")
-            common.say(f"no gain in {args.patience} evaluations: stopping with the weights of step {best['step']}")
-            model.load_state_dict(best["model"])
-            break
-    if scored := data.get("test") or data.get("val"):
-        metrics, predicted = evaluate(model, scored, args)
-        if "test" in data:
-            run.log("test", metrics)
-        report_classes(class_numbers(scored, args), predicted, args.classes)
-    run.finish("--predict IMAGES")
+    if weights.pop("classes", None) != args.classes:
+        weights = {name: value for name, value in weights.items() if not name.startswith("head.")}
+    own = encoder_shapes(model.state_dict())
+    given = encoder_shapes(weights)
+    unfit = [name for name in own if given.get(name) != own[name]]
+    spare = [name for name in given if name not in own]
+    # A torchvision file may have auxiliary heads to spare, and the weight and bias of its last layer.
+    if unfit or sum("aux" not in name.lower() for name in spare) > 2:
+        found = f"{len(unfit)} tensors missing or of another shape and {len(spare)} spare, such as {(unfit + spare)[0]}"
+        raise UserError(f"{args.init} does not fit --model {args.model} ({found}): give its own --model and --width")
+    common.take_weights(model, weights, args.init)
 
 
 # ---- Use ----
@@ -352,35 +517,40 @@ def train(args: Namespace, device: torch.device) -> None:
 
 @torch.no_grad()
 def predict(model: Classifier, path: Path, args: Namespace) -> None:
-    images, device = open_inputs(path, args), next(model.parameters()).device
-    batches = torch.arange(len(images)).split(images.batch_size)
-    for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
-        probabilities, labels = model.eval()(pixels / 255).softmax(1).max(1)
-        for key, label, p in zip(images.keys[indices.numpy()], labels.tolist(), probabilities.tolist(), strict=True):
-            print(common.to_json({"file": str(key), "label": args.classes[label], "probability": p}))
+    """Print a row for each image of a file or a folder."""
+    model.eval()
+    device = next(model.parameters()).device
+    images = open_inputs(path, args)
+    names = iter(images.names)
+    for pixels in load(images, images.in_order(), args.workers, device):
+        probabilities, labels = model(pixels / 255).softmax(1).max(1)
+        for label, probability in zip(labels.tolist(), probabilities.tolist(), strict=True):
+            common.print_row(file=next(names), label=args.classes[label], probability=probability)
 
 
-# ---- Data ----
+# ---- Crops of photographs ----
 
 
-@dataclass
 class Crops(Dataset):
     """Random resized crops of original photographs. A seed and B indices give (views, B, C, H, W) uint8."""
 
-    images: "Images"
-    least_area: float
-    views: int
+    def __init__(self, images: "Images", least_area: float, views: int) -> None:
+        self.images = images
+        self.least_area = least_area
+        self.views = views
 
     def __getitem__(self, job: tuple[int, Tensor]) -> Tensor:
-        (seed, indices), (channels, *size), crops = job, self.images.shape, []
+        seed, indices = job
+        channels, *size = self.images.shape
         crop = torchvision.transforms.RandomResizedCrop(size, (self.least_area, 1))
-        with torch.random.fork_rng([]):
+        least_side = round(max(size) / math.sqrt(self.least_area))  # at which the smallest crop still has full detail
+        crops = []
+        with torch.random.fork_rng([]):  # without workers, the seeding would disturb the training step's draws
             for index in indices.tolist():
                 torch.default_generator.manual_seed(common.hash32(seed, index))
-                picture = self.images.picture(index, round(max(size) / math.sqrt(self.least_area)))
-                picture = picture.convert("L" if channels == 1 else "RGB")
+                picture = self.images.picture(index, least_side).convert("L" if channels == 1 else "RGB")
                 crops.append([np.atleast_3d(crop(picture)) for _ in range(self.views)])
-        return torch.from_numpy(np.array(crops)).permute(1, 0, 4, 2, 3)
+        return torch.from_numpy(np.array(crops)).permute(1, 0, 4, 2, 3)  # from (B, views, H, W, C)
 
 
 def training_batches(
@@ -388,11 +558,17 @@ def training_batches(
 ) -> tuple[Iterator[Tensor], float]:
     """The (views, B, C, H, W) batches from step `first` on, and the least area of the crop that is left to do."""
     steps = range(first, args.steps + 1)
-    order = (common.batch_indices(len(images), args.batch_size, args.seed, step) for step in steps)
+    order = batch_order(images, steps, args)
     if images.held is None and args.crop < 1 and max(images.shape) >= 64:
-        jobs = zip((common.hash32(args.seed, step) for step in steps), order, strict=True)
+        # Streamed photographs are cropped as they are decoded, while they still have their detail and their edges.
+        seeds = (common.hash32(args.seed, step) for step in steps)
+        jobs = zip(seeds, order, strict=True)
         return load(Crops(images, args.crop, views), jobs, args.workers, device), 1
-    return (pixels.expand(views, *pixels.shape) for pixels in load(images, order, args.workers, device)), args.crop
+    batches = load(images, order, args.workers, device)
+    return (pixels.expand(views, *pixels.shape) for pixels in batches), args.crop
+
+
+# ---- Labels ----
 
 
 def class_names(data: "Splits") -> list[str]:
@@ -418,32 +594,6 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     return torch.tensor([numbers[name] for name in names])
 
 
-def read_init(args: Namespace) -> dict[str, Any]:
-    """The weights of --init under this model's names. A checkpoint of ours also says which encoder they are for."""
-    saved = common.load_checkpoint(args.init)
-    if "script" in saved:
-        for name in {"model", "width", "small_stem", "image_size"} & saved["args"].keys():
-            setattr(args, name, getattr(args, name, None) or saved["args"][name])
-        return saved["model"] | {"classes": saved["args"].get("classes")}
-    weights = {k: v for k, v in saved.get("state_dict", saved.get("model", saved)).items() if isinstance(v, Tensor)}
-    weights = {"encoder." + re.sub(r"^(module\.|_orig_mod\.)+", "", name): value for name, value in weights.items()}
-    args.small_stem = "encoder.layer1.0.conv1.weight" in weights and weights["encoder.conv1.weight"].shape[-1] == 3
-    return weights
-
-
-def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> None:
-    """The encoder must fit exactly. The head is taken only if it was trained on the same classes."""
-    if weights.pop("classes", None) != args.classes:
-        weights = {name: value for name, value in weights.items() if not name.startswith("head.")}
-    own = {name: value for name, value in model.state_dict().items() if name.startswith("encoder.") and value.ndim}
-    unfit = [name for name, value in own.items() if getattr(weights.get(name), "shape", None) != value.shape]
-    spare = [name for name, value in weights.items() if name.startswith("encoder.") and name not in own and value.ndim]
-    if unfit or len([name for name in spare if "aux" not in name.lower()]) > 2:  # the old head's weight and bias
-        found = f"{len(unfit)} tensors missing or of another shape and {len(spare)} spare, such as {(unfit + spare)[0]}"
-        raise UserError(f"{args.init} does not fit --model {args.model} ({found}): give its own --model and --width")
-    common.take_weights(model, weights, args.init)
-
-
 def drop_unlabelled_test(data: "Splits") -> "Splits":
     test = data.get("test")
     if test and (test.labels is None or set(test.labels) == {""}):
@@ -452,37 +602,7 @@ def drop_unlabelled_test(data: "Splits") -> "Splits":
     return data
 
 
-def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", dict[str, Any]]:
-    """The data and the weights of --init. Also chooses each setting that was left as None to suit them."""
-    weights = read_init(args) if args.init and "classes" not in args else {}  # a resumed run has its classes
-    args.model = args.model or "small"
-    data = drop_unlabelled_test(open_data(args, device, PHOTO_SIZE if args.model == "small" else 224))
-    count, side = len(data["train"]), max(image_shape(args)[1:])
-    args.steps = run_length(args, count)
-    args.optimizer = args.optimizer or ("adamw" if args.init else "muon")
-    defaults = {
-        "classes": class_names(data),
-        "width": 32,
-        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
-        "small_stem": side <= 64,
-        "lr": RECIPES[args.optimizer][0],
-        "weight_decay": RECIPES[args.optimizer][1],
-        "crop": 1 if side < 64 else 0.35,
-        # Shifts slow down learning, and pay only once the images are seen again and again.
-        "shift": min(side // 14, args.steps * args.batch_size // (4 * count)) if side < 64 else 0,
-        "flip": args.data not in ("glyphs", "mnist"),
-    }
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name, None) is None})
-    for images in data.values():
-        class_numbers(images, args)
-    if len(args.classes) < 2:
-        raise UserError(f"{args.data} has the single class {args.classes[0]}: a classifier needs at least two")
-    if args.patience and "val" not in data:
-        raise UserError("--patience needs a val split: raise --val-fraction")
-    return data, weights
-
-
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -555,27 +675,71 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", dict[str, Any]]:
+    """The data and --init's weights. Chooses the settings that depend on them: `args` does not change after this."""
+    least = 2 * WORLD * args.accumulate
+    if args.batch_size < least:
+        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
+    if args.freeze and not args.init:
+        raise UserError("--freeze keeps the encoder of --init as it is: give --init")
+    resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
+    weights = read_init(args) if args.init and not resumed else {}
+    args.model = args.model or "small"
+    args.optimizer = args.optimizer or ("adamw" if args.init else "muon")
+    photo_size = PHOTO_SIZE if args.model == "small" else 224
+    data = drop_unlabelled_test(open_data(args, device, photo_size))  # sets args.channels and args.image_size
+    count = len(data["train"])
+    side = max(image_shape(args)[1:])
+    args.steps = run_length(args, count)
+    epochs = args.steps * args.batch_size // count
+    lr, weight_decay = RECIPES[args.optimizer]
+    defaults = {
+        "classes": class_names(data),
+        "width": 32,
+        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
+        "small_stem": side <= 64,
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "crop": 1 if side < 64 else 0.35,
+        # Shifts slow down learning, and pay only once the images are seen again and again.
+        "shift": min(side // 14, epochs // 4) if side < 64 else 0,
+        "flip": args.data not in ("glyphs", "mnist"),
+    }
+    for name, value in defaults.items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    for images in data.values():
+        class_numbers(images, args)  # fail now rather than in the last evaluation
+    if len(args.classes) < 2:
+        raise UserError(f"{args.data} has the single class {args.classes[0]}: a classifier needs at least two")
+    if args.patience and "val" not in data:
+        raise UserError("--patience needs a val split: raise --val-fraction")
+    return data, weights
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.predict):
-            if args.batch_size < (least := 2 * WORLD * args.accumulate):
-                raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
-            if args.freeze and not args.init:
-                raise UserError("--freeze keeps the encoder of --init as it is: give --init")
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
             data = drop_unlabelled_test(open_data(args, device))
-            split = next((s for s in ("test", "val") if s in data), "train")
+            split = scored_split(data)
             metrics, predicted = evaluate(model, data[split], args)
             report_classes(class_numbers(data[split], args), predicted, args.classes)
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif RANK == 0:
             predict(model, Path(args.predict), args)
 
