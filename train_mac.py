@@ -10,12 +10,12 @@ paper's, and trains with Muon. --data takes a named set, a folder, an array file
     python train_mac.py --checkpoint runs/train_mac/last.pt --inpaint photos --region bottom --to inpainted
 
 Shapes: B images of N = C x H x W variables with K levels each, of which t are visible. A query has T of the variables.
+The method ends with `train`. After it come the optimiser, the uses, the code grids, the flags and the data.
 """
 
 import contextlib
 import copy
 import gzip
-import itertools
 import math
 import os
 import sys
@@ -42,80 +42,11 @@ from torchvision.transforms.functional import to_pil_image
 import common
 from common import RANK, WORLD, UserError
 
+MASKS = ["marginal", "uniform", "joint", "inpainting", "mixture"]
 COMPONENTS = 5  # of the mixture of logistics
 STEPS = 1200  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed sizes
-
-# ---- Masks ----
-# A mask is (B, N) and true where visible. In draw_masks its columns are in the model's order: "first" is leftmost.
-
-MASKS = ["marginal", "uniform", "joint", "inpainting", "mixture"]
-
-
-def subsets(noise: Tensor, sizes: Tensor) -> Tensor:
-    """A uniformly chosen set of each of the (B, 1) sizes, from (B, N) noise."""
-    return noise.argsort(1) < sizes
-
-
-def first(members: Tensor, count: Tensor) -> Tensor:
-    return members & (members.cumsum(1) <= count)
-
-
-def draw_t(law: Tensor, reweight: bool, count: int) -> Tensor:
-    """(B, 1) numbers of visible variables, by their (N,) weights. MAC's reweighting multiplies those by t + 1."""
-    edges = (law * torch.arange(1, len(law) + 1) if reweight else law).double().cumsum(0)
-    spread = (torch.randperm(count) + torch.rand(count).double()) / count  # stratified, for a steadier gradient
-    return torch.searchsorted(edges[:-1], spread * edges[-1])[:, None]
-
-
-def draw_masks(kind: str, reweight: bool, count: int, n: int) -> Tensor:
-    """The visible sets that the chains of a kind of query pass through: first t, then a query that reaches it.
-
-    Every query counts alike, so a chain of T factors has the weight 1 / T at each of them.
-    """
-    place, noise = torch.arange(n), torch.rand(count, n)
-    match kind:
-        case "uniform":  # any t variables
-            return subsets(noise, draw_t(torch.ones(n), reweight, count))
-        case "joint":  # the first t of all
-            return place < draw_t(torch.ones(n), reweight, count)
-        case "marginal":  # the first t of a query that has more than t
-            weights = 1 / (place + 1)  # of queries of 1 to N variables
-            t = draw_t(weights.flip(0).cumsum(0).flip(0), reweight, count)
-            return first(subsets(noise, 1 + torch.multinomial(weights * (place >= t), 1)), t)
-        case "inpainting":  # evidence of at most t, and the first of the others
-            weights = 1 / (n - place)  # of evidence of 0 to N - 1 variables
-            t = draw_t(weights.cumsum(0), reweight, count)
-            evidence = subsets(noise, given := torch.multinomial(weights * (place <= t), 1))
-            return evidence | first(~evidence, t - given)
-        case "mixture":
-            halves = draw_masks("uniform", False, count, n), draw_masks("marginal", reweight, count, n)
-            return torch.where(torch.rand(count, 1) < 0.5, *halves)
-    raise NotImplementedError(kind)
-
-
-def training_masks(args: Namespace) -> Tensor:
-    """The global batch's masks, laid out as the images are. Each must hide at least one variable."""
-    shape = image_shape(args)
-    masks = draw_masks(args.mask, args.reweight, args.batch_size, math.prod(shape))
-    return masks.gather(1, places(args.order, shape[2], torch.rand(masks.shape)))
-
-
-def places(order: str, width: int, noise: Tensor) -> Tensor:
-    """(B, N): each variable's place in the order. A random order comes from the (B, N) noise."""
-    index = torch.arange(noise.shape[1])
-    if order == "spaced":  # every s-th variable first, with an s that scatters them over rows and columns
-        s = next(s for s in itertools.count(round(1.4 * width)) if math.gcd(s, width) == 1)
-        index = (index % s).argsort(stable=True).argsort()
-    return noise.argsort(1) if order == "random" else index.expand(noise.shape)
-
-
-def chain_of(members: Tensor, ranks: Tensor) -> Tensor:
-    """(B, N): the t at which the chain over `members` predicts each of them, and N for the other variables."""
-    n = members.shape[1]
-    return torch.where(members, torch.where(members, ranks, n).argsort(1).argsort(1), n)
-
 
 # ---- Model ----
 
@@ -134,70 +65,193 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads, self.norm = math.gcd(width, 4), nn.LayerNorm(width)
-        self.qkv, self.mix = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.heads = math.gcd(width, 4)
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.mix = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.norm(x.flatten(2).mT)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return self.mix(F.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2)).mT.view_as(x)
+        tokens = self.norm(x.flatten(2).mT)  # (B, H * W, width)
+        qkv = self.qkv(tokens).unflatten(2, (3, self.heads, -1))
+        qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, heads, H * W, width / heads)
+        attended = F.scaled_dot_product_attention(*qkv)
+        tokens = attended.transpose(1, 2).flatten(2)
+        return self.mix(tokens).mT.view_as(x)
 
 
 class UNet(nn.Module):
-    """Blocks around a U-Net of half the side, down to a side of 8, where attention lets every place see every other."""
+    """Blocks around a U-Net of half the side, down to a side of 8, where attention lets every place see every other.
+
+    To try another network, replace `body` in Predictor. It needs only `forward`, from (B, width, H, W) to that shape.
+    """
 
     def __init__(self, width: int, depth: int, side: int) -> None:
         super().__init__()
-        self.before, self.after = (nn.Sequential(*(Residual(width) for _ in range(depth))) for _ in range(2))
+        self.before = nn.Sequential(*[Residual(width) for _ in range(depth)])
+        self.after = nn.Sequential(*[Residual(width) for _ in range(depth)])
         self.inner: nn.Module = Attention(width)
         if side > 8:
             wider = max(width, min(2 * width, 256))
-            down, up = nn.Conv2d(width, wider, 3, stride=2, padding=1), nn.Conv2d(wider, 4 * width, 1)
-            self.inner = nn.Sequential(down, UNet(wider, depth, math.ceil(side / 2)), up, nn.PixelShuffle(2))
+            down = nn.Conv2d(width, wider, 3, stride=2, padding=1)
+            up = nn.Conv2d(wider, 4 * width, 1)
+            smaller = UNet(wider, depth, math.ceil(side / 2))
+            self.inner = nn.Sequential(down, smaller, up, nn.PixelShuffle(2))
 
     def forward(self, x: Tensor) -> Tensor:
+        height, width = x.shape[2:]
         x = self.before(x)
-        return self.after(x + self.inner(x)[:, :, : x.shape[2], : x.shape[3]])
+        inner = self.inner(x)[..., :height, :width]  # an odd side comes back one longer
+        return self.after(x + inner)
 
 
 class Predictor(nn.Module):
     """p(x_j | the visible variables), for all j in one pass. Pixels enter as numbers, and codes embedded.
 
-    To try another network, replace `body`, which maps (B, width, H, W) to the same shape.
+    The script uses only `shape`, `levels`, `forward`, `nats` and the device of `position`. So another distribution
+    needs only its number of parameters P in `head`, and its formula in `nats`.
     """
 
     def __init__(self, shape: tuple[int, ...], levels: int, codes: bool, head: str, width: int, depth: int) -> None:
         super().__init__()
-        self.shape, self.levels, self.logistic = shape, levels, head == "logistic"
+        channels, *size = shape
+        self.shape = shape
+        self.levels = levels
+        self.logistic = head == "logistic"
         self.embedding = nn.Embedding(levels, width) if codes else None
-        self.stem = nn.Conv2d(shape[0] * (width + 2 if codes else 5), width, 1 if codes else 5, padding="same")
-        self.position = nn.Parameter(torch.zeros(1, width, *shape[1:]))
-        self.body = UNet(width, depth, max(shape[1:]))
+        features = width + 2 if codes else 5  # F, of each variable
+        kernel_size = 1 if codes else 5
+        self.stem = nn.Conv2d(channels * features, width, kernel_size, padding="same")
+        self.position = nn.Parameter(torch.zeros(1, width, *size))
+        self.body = UNet(width, depth, max(size))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, shape[0] * (3 * COMPONENTS if self.logistic else levels))
+        parameters = 3 * COMPONENTS if self.logistic else levels  # P
+        self.head = nn.Linear(width, channels * parameters)
 
     def forward(self, values: Tensor, visible: Tensor) -> Tensor:
         """From (B, N) levels and their mask, the (B, N, P) parameters of each variable's distribution."""
-        top, mask = self.levels - 1, visible[..., None].float()
         if self.embedding:
-            seen = self.embedding(values)
+            features = self.embedding(values)
         else:  # pure black and white are common, and say more about the neighbours than their brightness does
-            seen = torch.stack([4 * values / top - 2, values == 0, values == top], 2)
-        x = torch.cat([seen * mask, mask, mask.mean(1, keepdim=True).expand_as(mask)], 2)  # (B, N, F)
-        x = x.unflatten(1, self.shape).movedim(1, 3).flatten(3).movedim(3, 1)  # (B, C * F, H, W), channels last
-        x = self.head(self.norm(self.body(self.stem(x) + self.position).movedim(1, 3)))  # (B, H, W, C * P)
-        return x.float().unflatten(3, (self.shape[0], -1)).movedim(3, 1).flatten(1, 3)
+            top = self.levels - 1
+            features = torch.stack([4 * values / top - 2, values == 0, values == top], 2)
+        mask = visible[..., None].float()
+        visible_share = mask.mean(1, keepdim=True).expand_as(mask)
+        x = torch.cat([features * mask, mask, visible_share], 2)  # (B, N, F)
+        x = x.unflatten(1, self.shape).movedim(1, 3)  # (B, H, W, C, F)
+        x = x.flatten(3).movedim(3, 1)  # (B, C * F, H, W), channels last
+        x = self.body(self.stem(x) + self.position)
+        x = self.norm(x.movedim(1, 3))  # (B, H, W, width)
+        x = self.head(x).float().unflatten(3, (self.shape[0], -1))  # (B, H, W, C, P)
+        return x.movedim(3, 1).flatten(1, 3)
 
     def nats(self, outputs: Tensor, values: Tensor) -> Tensor:
         """-log p(values) under the distributions `outputs`, whose leading dimensions broadcast with them."""
         if not self.logistic:
-            return -outputs.log_softmax(-1).take_along_dim(values[..., None], -1)[..., 0]
-        weights, means, log_scales = outputs.movedim(-1, 0).contiguous().chunk(3)
-        sharpness, top = (2 - log_scales).clamp(-2, 7).exp(), self.levels - 1
-        errors, half_bin = (2 * values / top - 1 - means) * sharpness, sharpness / top
+            log_probs = outputs.log_softmax(-1)
+            return -log_probs.take_along_dim(values[..., None], -1)[..., 0]
+        logits, means, log_scales = outputs.movedim(-1, 0).contiguous().chunk(3)  # each (COMPONENTS, ...)
+        top = self.levels - 1
+        sharpness = (2 - log_scales).clamp(-2, 7).exp()  # 1 / scale
+        errors = (2 * values / top - 1 - means) * sharpness  # the levels span -1 to 1
+        half_bin = sharpness / top
         # A logistic's mass in a bin is a product of three factors. The end bins are open, and keep one each.
-        mass = F.logsigmoid(errors + half_bin) * (values < top) + F.logsigmoid(half_bin - errors) * (values > 0)
-        mass = mass + (-torch.expm1(-2 * half_bin)).log() * ((values > 0) & (values < top))
-        return weights.logsumexp(0) - (weights + mass).logsumexp(0)
+        has_upper_edge = values < top
+        has_lower_edge = values > 0
+        log_mass = F.logsigmoid(errors + half_bin) * has_upper_edge
+        log_mass = log_mass + F.logsigmoid(half_bin - errors) * has_lower_edge
+        width_factor = -torch.expm1(-2 * half_bin)
+        log_mass = log_mass + width_factor.log() * (has_lower_edge & has_upper_edge)
+        return logits.logsumexp(0) - (logits + log_mass).logsumexp(0)
+
+
+def to_levels(pixels: Tensor, args: Namespace) -> Tensor:
+    """(B, N) values below --levels: the nearest of that many evenly spaced shades. Codes stay as they are."""
+    values = pixels.flatten(1).long()
+    return values if args.codes else (values * (args.levels - 1) + 127) // 255
+
+
+# ---- Masks ----
+# A mask is (B, N) and true where visible. In draw_masks its columns are in the model's order: "first" is leftmost.
+# A query's probability is a chain of T factors, each of which predicts its next member from those before.
+
+
+def subsets(noise: Tensor, sizes: Tensor) -> Tensor:
+    """A uniformly chosen set of each of the (B, 1) sizes, from (B, N) noise."""
+    return noise.argsort(1) < sizes
+
+
+def first(members: Tensor, count: Tensor) -> Tensor:
+    """The leftmost `count` members of each row."""
+    return members & (members.cumsum(1) <= count)
+
+
+def draw_t(law: Tensor, reweight: bool, count: int) -> Tensor:
+    """(B, 1) numbers of visible variables, by their (N,) weights. MAC's reweighting multiplies those by t + 1."""
+    if reweight:
+        law = law * torch.arange(1, len(law) + 1)
+    edges = law.double().cumsum(0)
+    quantiles = (torch.randperm(count) + torch.rand(count).double()) / count  # stratified, for a steadier gradient
+    return torch.searchsorted(edges[:-1], quantiles * edges[-1])[:, None]
+
+
+def draw_masks(kind: str, reweight: bool, count: int, n: int) -> Tensor:
+    """The visible sets that the chains of a kind of query pass through: first t, then a query that reaches it.
+
+    Every query counts alike, so a chain of T factors has the weight 1 / T at each of them.
+    """
+    place = torch.arange(n)
+    noise = torch.rand(count, n)
+    match kind:
+        case "uniform":  # any t variables
+            return subsets(noise, draw_t(torch.ones(n), reweight, count))
+        case "joint":  # the first t of all
+            return place < draw_t(torch.ones(n), reweight, count)
+        case "marginal":  # the first t of a query that has more than t
+            weights = 1 / (place + 1)  # of queries of 1 to N variables
+            law = weights.flip(0).cumsum(0).flip(0)  # at each t, the weight of all the queries that reach it
+            t = draw_t(law, reweight, count)
+            sizes = 1 + torch.multinomial(weights * (place >= t), 1)
+            return first(subsets(noise, sizes), t)
+        case "inpainting":  # evidence of at most t, and the first of the others
+            weights = 1 / (n - place)  # of evidence of 0 to N - 1 variables
+            t = draw_t(weights.cumsum(0), reweight, count)
+            sizes = torch.multinomial(weights * (place <= t), 1)
+            evidence = subsets(noise, sizes)
+            return evidence | first(~evidence, t - sizes)
+        case "mixture":
+            uniform = draw_masks("uniform", False, count, n)
+            marginal = draw_masks("marginal", reweight, count, n)
+            return torch.where(torch.rand(count, 1) < 0.5, uniform, marginal)
+    raise NotImplementedError(kind)
+
+
+def places(order: str, width: int, noise: Tensor) -> Tensor:
+    """(B, N): each variable's place in the order. A random order comes from the (B, N) noise."""
+    if order == "random":
+        return noise.argsort(1)
+    place = torch.arange(noise.shape[1])
+    if order == "spaced":  # every stride-th variable first, with a stride that scatters them over rows and columns
+        stride = round(1.4 * width)
+        while math.gcd(stride, width) > 1:
+            stride += 1
+        variables = (place % stride).argsort(stable=True)  # the one at each place
+        place = variables.argsort()
+    return place.expand_as(noise)
+
+
+def training_masks(args: Namespace) -> Tensor:
+    """The global batch's masks, laid out as the images are. Each must hide at least one variable."""
+    shape = image_shape(args)
+    masks = draw_masks(args.mask, args.reweight, args.batch_size, math.prod(shape))
+    ranks = places(args.order, shape[2], torch.rand(masks.shape))
+    return masks.gather(1, ranks)
+
+
+def chain_of(members: Tensor, ranks: Tensor) -> Tensor:
+    """(B, N): the t at which the chain over `members` predicts each of them, and N for the other variables."""
+    n = members.shape[1]
+    variables = ranks.where(members, n).argsort(1)  # the members in their order, and then the others
+    return variables.argsort(1).where(members, n)
 
 
 # ---- Loss ----
@@ -205,7 +259,9 @@ class Predictor(nn.Module):
 
 def hidden_loss(nats: Tensor, visible: Tensor) -> Tensor:
     """Nats for each hidden variable. All of them are trained on, although a chain reads only the next."""
-    return ((nats * ~visible).sum(1) / (~visible).sum(1)).mean()
+    hidden = ~visible
+    per_image = (nats * hidden).sum(1) / hidden.sum(1)
+    return per_image.mean()
 
 
 # ---- Evaluation ----
@@ -217,73 +273,115 @@ def estimate_nats(model: Predictor, values: Tensor, chain: Tensor, t: Tensor, an
     If the order is random, any hidden member might have come next, and their mean varies less.
     """
     members = chain < chain.shape[1]
-    read = members & (chain >= t) if any_order else chain == t
-    return (model.nats(model(values, chain < t), values) * read).sum(1) / read.sum(1) * members.sum(1)
+    visible = chain < t
+    scored = members & ~visible if any_order else chain == t
+    nats = model.nats(model(values, visible), values)  # (B, N)
+    factor = (nats * scored).sum(1) / scored.sum(1)
+    return factor * members.sum(1)
 
 
 def exact_nats(model: Predictor, values: Tensor, chain: Tensor) -> Tensor:
     """-log p(query) for one image's (N,) values and chain, with its T passes in batches."""
-    steps = torch.arange(int((chain < len(chain)).sum()), device=chain.device)[:, None]
-    terms = [estimate_nats(model, values.expand(len(t), -1), chain[None], t, False) for t in steps.split(32)]
-    return torch.cat(terms).double().mean()
+    members = chain < len(chain)
+    every_t = torch.arange(int(members.sum()), device=chain.device)[:, None]  # (T, 1)
+    estimates = []
+    for t in every_t.split(32):
+        copies = values.expand(len(t), -1)
+        estimates.append(estimate_nats(model, copies, chain[None], t, any_order=False))
+    return torch.cat(estimates).double().mean()
 
 
 def query_bits(model: Predictor, values: Tensor, indices: Tensor, number: int, args: Namespace) -> Tensor:
     """(2, B) bits a dimension of each image and of a random subset of it. Index and `number` alone fix the draws."""
-    n, bits = values.shape[1], []
-    generators = (torch.Generator().manual_seed(common.hash32("query", index, number)) for index in indices.tolist())
-    noise = torch.stack([torch.rand(2 * n + 2, generator=generator, dtype=torch.float64) for generator in generators])
-    order_noise, member_noise, size, moment = noise.split([n, n, 1, 1], 1)
+    n = values.shape[1]
+    generators = [common.generator("query", index, number) for index in indices.tolist()]
+    noise = torch.stack([torch.rand(2 * n + 2, generator=each, dtype=torch.float64) for each in generators])
+    order_noise, member_noise, size_noise, t_noise = noise.split([n, n, 1, 1], 1)
     ranks = places(args.order, model.shape[2], order_noise)
-    for sizes in (torch.full_like(size, n), (n * size).floor() + 1):
-        chain = chain_of(subsets(member_noise, sizes), ranks).to(values.device)
+    joint_sizes = torch.full_like(size_noise, n)  # (B, 1)
+    marginal_sizes = (n * size_noise).floor() + 1
+    nats = []
+    for sizes in (joint_sizes, marginal_sizes):
+        members = subsets(member_noise, sizes)
+        chain = chain_of(members, ranks).to(values.device)
         if args.exact:
-            bits.append(torch.stack([exact_nats(model, *image) for image in zip(values, chain, strict=True)]))
+            per_image = [exact_nats(model, *image) for image in zip(values, chain, strict=True)]
+            nats.append(torch.stack(per_image))
         else:
-            bits.append(estimate_nats(model, values, chain, (moment * sizes).long().to(chain), args.order == "random"))
-    return torch.stack(bits).double() / (n * math.log(2))
+            t = (t_noise * sizes).long().to(values.device)
+            nats.append(estimate_nats(model, values, chain, t, any_order=args.order == "random"))
+    return torch.stack(nats).double() / (n * math.log(2))
 
 
 @torch.no_grad()
 def evaluate(model: Predictor, images: "Images", args: Namespace, queries: int = 1) -> dict[str, float]:
-    count, means = min(args.exact or len(images), len(images)), common.Means()
-    chosen = common.shard(torch.arange(count) * len(images) // count)
+    """Bits a dimension of whole images (joint) and of random subsets (marginal), with their standard errors."""
+    names = ("joint_bpd", "marginal_bpd")
+    means = common.Means()
+    count = min(args.exact or len(images), len(images))
+    chosen = common.shard(torch.arange(count) * len(images) // count)  # evenly spaced, and this rank's part of them
     batches = [batch for batch in chosen.split(1 if args.exact else 32) if len(batch)]
-    for indices, pixels in zip(batches, load(images, batches, args.workers, model.position.device), strict=True):
-        bits = [query_bits(model, to_levels(pixels, args), indices, number, args) for number in range(queries)]
-        for name, each in zip(("joint_bpd", "marginal_bpd"), torch.stack(bits).mean(0), strict=True):
-            means.add(len(each), **{name: each.mean(), f"{name}_se": each.square().mean()})
+    loader = load(images, batches, args.workers, model.position.device)
+    for indices, pixels in zip(batches, loader, strict=True):
+        values = to_levels(pixels, args)
+        per_query = [query_bits(model, values, indices, number, args) for number in range(queries)]
+        per_image = torch.stack(per_query).mean(0)  # (2, B)
+        for name, bits in zip(names, per_image, strict=True):
+            means.add(len(bits), **{name: bits.mean(), f"{name}_se": bits.square().mean()})
         if args.exact:
             common.say(f"exact chains: image {int(indices[0]):,} of {len(images):,}", "\r", sys.stderr)
     row = means.result()
-    for name in ("joint_bpd", "marginal_bpd"):  # from the mean square to the standard error
-        row[f"{name}_se"] = math.sqrt(max(row[f"{name}_se"] - row[name] ** 2, 0) / max(row["count"] - 1, 1))
+    for name in names:  # from the mean square to the standard error
+        variance = max(row[f"{name}_se"] - row[name] ** 2, 0)
+        row[f"{name}_se"] = math.sqrt(variance / max(count - 1, 1))
     return row
 
 
 @torch.no_grad()
 def fill(model: Predictor, values: Tensor, visible: Tensor, order: str, per_pass: int, label: str = "") -> Tensor:
     """Draw the hidden variables in the model's order. Those of one pass do not see each other, which costs quality."""
-    values, levels = values.clone(), torch.arange(model.levels, device=values.device)[None]
-    chain = chain_of(~visible, places(order, model.shape[2], torch.rand(values.shape)).to(values.device))
-    for done, t in enumerate(passes := range(0, int((~visible).sum(1).max()), per_pass), 1):
-        chosen = ~visible & (chain < t + per_pass)
-        nats = model.nats(model(values, visible)[chosen][:, None], levels)  # (chosen, K)
-        values[chosen], visible = torch.multinomial((-nats).softmax(1), 1)[:, 0], visible | chosen
-        if label and done % math.ceil(len(passes) / 10) == 0:
-            common.say(f"{label}: pass {done} of {len(passes)}", "\r", sys.stderr)
+    values = values.clone()
+    levels = torch.arange(model.levels, device=values.device)[None]  # (1, K)
+    ranks = places(order, model.shape[2], torch.rand(values.shape))
+    chain = chain_of(~visible, ranks.to(values.device))
+    most_hidden = int((~visible).sum(1).max())
+    passes = math.ceil(most_hidden / per_pass)
+    for number in range(1, passes + 1):
+        chosen = ~visible & (chain < number * per_pass)
+        outputs = model(values, visible)[chosen]  # (chosen, P)
+        log_probs = -model.nats(outputs[:, None], levels)  # (chosen, K)
+        values[chosen] = torch.multinomial(log_probs.softmax(1), 1)[:, 0]
+        visible = visible | chosen
+        if label and number % math.ceil(passes / 10) == 0:
+            common.say(f"{label}: pass {number} of {passes}", "\r", sys.stderr)
     return values
 
 
 def preview(model: Predictor, images: "Images", args: Namespace) -> Tensor:
     """Four rows: images, their upper halves, those halves completed, and samples; in 64 passes."""
     common.seed_step(args.seed, 0)
-    values = to_levels(images[torch.linspace(0, len(images) - 1, 8).long()], args).to(model.position.device)
-    visible = ~read_region("bottom", model.shape).to(values.device).expand_as(values)
-    masks, per_pass = torch.cat([visible, torch.zeros_like(visible)]), math.ceil(values.shape[1] / 64)
+    indices = torch.linspace(0, len(images) - 1, 8).long()
+    values = to_levels(images[indices], args).to(model.position.device)
+    hidden = read_region("bottom", model.shape).to(values.device)
+    visible = ~hidden.expand_as(values)
+    masks = torch.cat([visible, torch.zeros_like(visible)])  # a sample starts with nothing visible
+    per_pass = math.ceil(values.shape[1] / 64)
     filled = fill(model, values.repeat(2, 1), masks, args.order, per_pass)
-    rows = torch.cat([values, torch.where(visible, values, (args.levels - 1) / 2), filled]) / (args.levels - 1)
+    top = args.levels - 1
+    halves = torch.where(visible, values, top / 2)
+    rows = torch.cat([values, halves, filled]) / top
     return torchvision.utils.make_grid(rows.unflatten(1, model.shape), nrow=8)
+
+
+def validate(model: Predictor, data: "Splits", run: common.RunFolder) -> None:
+    """Draw a picture, log a val row, and keep the best weights."""
+    model.eval()
+    split = "val" if "val" in data else "train"
+    run.picture("preview", preview(model, data[split], run.args))
+    if split == "val":
+        is_best = run.log_val(evaluate(model, data[split], run.args))
+        if is_best:
+            run.save("best.pt")
 
 
 # ---- Training ----
@@ -293,6 +391,106 @@ def build_model(args: Namespace, device: torch.device) -> Predictor:
     common.seed_step(args.seed, 0)
     model = Predictor(image_shape(args), args.levels, args.codes, args.head, args.width, args.depth)
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def distribute(live: Predictor, args: Namespace) -> Any:
+    """The module that a training step calls: `live` under DDP."""
+    wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    blank = torch.zeros(1, math.prod(live.shape), dtype=torch.long, device=live.position.device)
+    wrapped(blank, blank.bool()).sum().backward()
+    return torch.compile(wrapped) if args.compile else wrapped
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
+    rise = step / (0.05 * steps)
+    fall = 2 * (steps - step + 1) / steps
+    return min(rise, 1, fall)
+
+
+def train(args: Namespace, device: torch.device) -> None:
+    data = open_experiment(args, device)
+    live = build_model(args, device)  # the weights that are trained
+    model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
+    ddp_model = distribute(live, args)
+    optimizer = Muon(decay_groups(live.parameters(), args.weight_decay), args.lr)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+
+    run = common.RunFolder(args, fingerprint(data), best="-marginal_bpd")
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
+    if args.init and run.step == 0:
+        weights = common.load_checkpoint(args.init)
+        common.take_weights(live, weights.get("model", weights), args.init)
+        model.load_state_dict(live.state_dict())
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, data, run)
+
+    steps = range(run.step + 1, args.steps + 1)
+    batches = load(data["train"], batch_order(data["train"], steps, args), args.workers, device)
+    for step in steps:
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        step_values = to_levels(next(batches), args)
+        with device:  # drawn for the global batch, so that the number of processes changes nothing
+            step_masks = common.shard(training_masks(args))
+
+        live.train()
+        optimizer.zero_grad()
+        for micro_batch, sync_gradients in micro_batches(len(step_values), args.accumulate):
+            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
+            values = step_values[micro_batch]
+            visible = step_masks[micro_batch]
+            with autocast:
+                outputs = ddp_model(values, visible)
+            loss = hidden_loss(live.nats(outputs, values), visible)
+            share = len(values) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
+            scaler.scale(loss * share).backward()
+            run.means.add(len(values), loss=loss)
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(live.parameters(), args.clip or math.inf, foreach=True)
+        lr = args.lr * schedule(step, args.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+        if args.ema:  # a short memory at first, or the random start would linger in the average
+            update_average(model, live, decay=min(args.ema, step / (step + 9)))
+        run.means.add(len(step_values), grad_norm=grad_norm)
+
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, data, run)
+
+    if "test" in data:
+        run.log_row("test", evaluate(model, data["test"], args, args.queries))
+    run.finish("--sample 16 --per-pass 8")  # saves last.pt as finished
+
+
+def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
+    """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
+    end = 0
+    for left in range(accumulate, 0, -1):
+        start = end
+        end += math.ceil((count - start) / left)
+        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+
+
+# ---- Optimiser and weight averaging (--ema) ----
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
@@ -341,19 +539,6 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
-    rise = step / (0.05 * steps)
-    fall = 2 * (steps - step + 1) / steps
-    return min(rise, 1, fall)
-
-
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
@@ -365,87 +550,37 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
             mean.copy_(values[name])
 
 
-def train(args: Namespace, device: torch.device) -> None:
-    data = open_experiment(args, device)
-    count, n = len(data["train"]), math.prod(image_shape(args))
-    args.steps = run_length(args, count)
-    live = build_model(args, device)
-    model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
-    groups = decay_groups(live.parameters(), args.weight_decay)
-    optimizer = Muon(groups, args.lr)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(live, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    blank = torch.zeros(1, n, dtype=torch.long, device=device)
-    ddp_model(blank, blank.bool()).sum().backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    parts = {"model": model, "live": live, "optimizer": optimizer, "scaler": scaler}
-    run = common.Run(args, fingerprint(data), "-marginal_bpd", **parts)
-    if args.init and run.step == 0:
-        weights = common.load_checkpoint(args.init)
-        common.take_weights(live, weights.get("model", weights), args.init)
-        model.load_state_dict(live.state_dict())
-    order = (common.batch_indices(count, args.batch_size, args.seed, s) for s in range(run.step + 1, args.steps + 1))
-    batches = load(data["train"], order, args.workers, device)
-
-    for stretch in run.stretches():
-        live.train()
-        for step in stretch:
-            common.seed_step(args.seed, step)
-            values = to_levels(next(batches), args)
-            with device:  # drawn for the global batch, so that the number of processes changes nothing
-                masks = common.shard(training_masks(args))
-
-            optimizer.zero_grad()
-            for part, rows in enumerate(torch.arange(len(values), device=device).tensor_split(args.accumulate), 1):
-                exchange = part == args.accumulate and WORLD > 1  # once a step, if there is anyone to exchange with
-                with contextlib.nullcontext() if exchange else ddp_model.no_sync():
-                    with autocast:
-                        outputs = ddp_model(values[rows], masks[rows])
-                    loss = hidden_loss(live.nats(outputs, values[rows]), masks[rows])
-                    # Micro-batches and ranks may differ in size, and DDP averages over the ranks.
-                    scaler.scale(loss * (len(rows) * WORLD / args.batch_size)).backward()
-                run.means.add(len(rows), loss=loss)
-            scaler.unscale_(optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(live.parameters(), args.clip or math.inf, foreach=True)
-            for group in optimizer.param_groups:
-                group["lr"] = lr = args.lr * schedule(step, args.steps)
-            scaler.step(optimizer)
-            scaler.update()
-            if args.ema:  # a short memory at first, or the random start would linger in the average
-                update_average(model, live, min(args.ema, step / (step + 9)))
-            run.end_step(step, lr, grad_norm=grad_norm)
-
-        run.picture("preview", preview(model.eval(), data.get("val", data["train"]), args))
-        if "val" in data:
-            run.log("val", evaluate(model, data["val"], args))
-    if "test" in data:
-        run.log("test", evaluate(model, data["test"], args, args.queries))
-    run.finish("--sample 16 --per-pass 8")
-
-
 # ---- Use ----
 
 
 def read_region(region: str, shape: tuple[int, ...]) -> Tensor:
     """(N,) which variables to fill: a part of the image by name, or the light part of a mask image."""
-    y, x = torch.meshgrid([(torch.arange(side) + 0.5) / side - 0.5 for side in shape[1:]], indexing="ij")
-    named = {"top": y < 0, "bottom": y > 0, "left": x < 0, "right": x > 0, "centre": y.abs().maximum(x.abs()) < 0.25}
+    size = shape[1:]
+    axes = [(torch.arange(side) + 0.5) / side - 0.5 for side in size]  # the pixels' centres, from -0.5 to 0.5
+    y, x = torch.meshgrid(axes, indexing="ij")
+    centre = (y.abs() < 0.25) & (x.abs() < 0.25)
+    named = {"top": y < 0, "bottom": y > 0, "left": x < 0, "right": x > 0, "centre": centre}
     if region in named:
         return named[region].expand(shape).flatten()
     if not os.path.isfile(region):
         raise UserError(f"there is no --region {region}: give {', '.join(named)} or a mask image")
-    hidden = Images(Path(), np.array([region], object), shape=(1, *shape[1:]))[torch.arange(1)][0] > 127
+    picture = Images(Path(), np.array([region], object), shape=(1, *size))
+    hidden = picture[torch.arange(1)][0] > 127  # (1, H, W)
     if not hidden.any():
         raise UserError(f"--region {region} is dark all over: paint white what is to be filled")
     return hidden.expand(shape).flatten()
 
 
 def open_named(path: Path, args: Namespace) -> tuple["Images", list[str]]:
-    images = read_code_grids(path, args) if args.codes else open_inputs(path, args)
-    names = read_arrays(path).get("files", images.keys).ravel() if args.codes else images.keys
-    return images, [str(name) for name in (names if len(names) == len(images) else images.keys)]
+    """The images to use the model on, and their names. Code grids have those of their `files`, or else numbers."""
+    if not args.codes:
+        images = open_inputs(path, args)
+        return images, images.names
+    grids = read_code_grids(path, args)
+    files = read_arrays(path).get("files", grids.keys).ravel()
+    if len(files) != len(grids):
+        return grids, grids.names
+    return grids, list(map(str, files))
 
 
 @torch.no_grad()
@@ -456,34 +591,43 @@ def score(model: Predictor, path: Path, args: Namespace) -> None:
         pixels = images[torch.tensor([index])].to(model.position.device)
         values = to_levels(pixels, args)
         chain = places(args.order, model.shape[2], torch.rand(values.shape)).to(values.device)
-        bpd = exact_nats(model, values[0], chain[0]).item() / (values.numel() * math.log(2))
-        print(common.to_json({"file": name, "bpd": bpd}), flush=True)
+        nats = exact_nats(model, values[0], chain[0]).item()
+        common.print_row(file=name, bpd=nats / (values.numel() * math.log(2)))
+
+
+def inpaint(model: Predictor, images: "Images", hidden: Tensor, args: Namespace) -> Iterator[Tensor]:
+    """Each image with its (N,) hidden variables drawn: (C, H, W) codes, or pixels from 0 to 1."""
+    device = model.position.device
+    visible = ~hidden.to(device)
+    for indices in torch.arange(len(images)).split(32):
+        pixels = images[indices].to(device)
+        values = to_levels(pixels, args)
+        label = f"images {indices[0] + 1} to {indices[-1] + 1} of {len(images)}"
+        filled = fill(model, values, visible.expand_as(values), args.order, args.per_pass, label)
+        if not args.codes:  # visible pixels come from the input itself, which fewer levels would round
+            filled = torch.where(visible, pixels.flatten(1) / 255, filled / (args.levels - 1))
+        yield from filled.unflatten(1, model.shape).cpu()
 
 
 def use(model: Predictor, args: Namespace) -> None:
     """--inpaint, and --sample, which inpaints the whole of blank images."""
-    source, device = Path(args.inpaint or args.checkpoint), model.position.device
+    source = Path(args.inpaint or args.checkpoint)
     if args.inpaint:
-        (images, names), visible = open_named(source, args), ~read_region(args.region, model.shape).to(device)
+        images, names = open_named(source, args)
+        hidden = read_region(args.region, model.shape)
     else:
-        blank = np.broadcast_to(np.uint8(0), (args.sample, *model.shape[1:], model.shape[0]))
+        channels, *size = model.shape
+        blank = np.broadcast_to(np.uint8(0), (args.sample, *size, channels))
         images = Images(blank, np.arange(args.sample), shape=model.shape)
-        names, visible = [f"{n:06d}" for n in range(args.sample)], torch.zeros(math.prod(model.shape)).bool().to(device)
-
-    def results() -> Iterator[Tensor]:
-        for indices in torch.arange(len(images)).split(32):
-            pixels, label = images[indices].to(device), f"images {indices[0] + 1} to {indices[-1] + 1} of {len(images)}"
-            values = to_levels(pixels, args)
-            drawn = fill(model, values, visible.expand_as(values), args.order, args.per_pass, label)
-            # Visible pixels come from the input itself, which fewer levels would round.
-            drawn = drawn if args.codes else torch.where(visible, pixels.flatten(1) / 255, drawn / (args.levels - 1))
-            yield from drawn.unflatten(1, model.shape).cpu()
-
-    to = args.to or ("samples" if args.sample else "inpainted") + (".npz" if args.codes else "")
+        names = [f"{index:06d}" for index in range(args.sample)]
+        hidden = torch.ones(math.prod(model.shape), dtype=torch.bool)
+    results = inpaint(model, images, hidden, args)
+    stem = "samples" if args.sample else "inpainted"
     if args.codes:
-        write_arrays(Path(to), source, codes=torch.cat(list(results())).int().numpy(), files=np.array(names))
+        codes = torch.cat(list(results)).int().numpy()
+        write_arrays(Path(args.to or f"{stem}.npz"), source, codes=codes, files=names)
     else:
-        write_pictures(Path(to), source, names, results())
+        write_pictures(Path(args.to or stem), source, names, results)
 
 
 def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
@@ -509,57 +653,45 @@ def write_pictures(folder: Path, source: Path, names: list[str], pictures: Itera
     common.remark(f"wrote {len(files)} pictures to {folder}")
 
 
-# ---- Data ----
+# ---- Code grids (from train_vqvae.py --encode) ----
 
 
-def to_levels(pixels: Tensor, args: Namespace) -> Tensor:
-    """(B, N) values below --levels: the nearest of that many evenly spaced shades."""
-    return pixels.flatten(1).long() if args.codes else (pixels.flatten(1).long() * (args.levels - 1) + 127) // 255
+def holds_codes(data: str | Path) -> bool:
+    try:
+        return "codes.npy" in zipfile.ZipFile(data).namelist()
+    except Exception:  # whatever is no archive, open_data opens or refuses
+        return False
 
 
 def read_code_grids(file: Path, args: Namespace) -> "Images":
     """The codes of train_vqvae.py --encode, as images of one channel. They set the size and levels that are not set."""
-    codes = (arrays := read_arrays(file)).get("codes", np.zeros(0))
+    arrays = read_arrays(file)
+    codes = arrays.get("codes", np.zeros(0))
     if codes.dtype.kind not in "iu" or codes.ndim != 3 or not codes.size or codes.min() < 0:
         raise UserError(f"{file} needs `codes`, N x h x w integers from 0, as train_vqvae.py --encode writes them")
-    args.channels, args.image_size = 1, args.image_size or list(codes.shape[1:])
-    args.levels = args.levels or max(int(codes.max()) + 1, int(arrays.get("codebook_size", 2)))
-    if codes.shape[1:] != image_shape(args)[1:] or codes.max() >= args.levels:
-        found, wanted = f"{codes.shape[1:]} codes up to {codes.max()}", f"{image_shape(args)[1:]} below {args.levels}"
-        raise UserError(f"{file} has {found}, not {wanted}: check the VQ-VAE, --image-size and --levels")
-    grids, checksum = codes.astype(np.int32)[..., None], zlib.crc32(codes.tobytes())
-    return Images(grids, np.arange(len(codes)), checksum=checksum, shape=image_shape(args))
+    size = codes.shape[1:]
+    largest = int(codes.max())
+    args.channels = 1
+    args.image_size = args.image_size or list(size)
+    args.levels = args.levels or max(largest + 1, int(arrays.get("codebook_size", 2)))
+    shape = image_shape(args)
+    if size != shape[1:] or largest >= args.levels:
+        problem = f"{file} has {size} codes up to {largest}, not {shape[1:]} below {args.levels}"
+        raise UserError(f"{problem}: check the VQ-VAE, --image-size and --levels")
+    grids = codes.astype(np.int32)[..., None]
+    return Images(grids, np.arange(len(codes)), checksum=zlib.crc32(codes.tobytes()), shape=shape)
 
 
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The splits, of pixels or of codes. Also chooses each setting that was left as None to suit them."""
-    if "codes" not in args:
-        args.codes = False
-        with contextlib.suppress(Exception):  # whatever is no archive, open_data opens or refuses
-            args.codes = "codes.npy" in zipfile.ZipFile(args.data).namelist()
-    if args.codes:
-        grids = read_code_grids(Path(args.data), args)
-        common.say(
-            f"{args.data}: {len(grids):,} grids of {grids.shape[1]} x {grids.shape[2]} codes below {args.levels}"
-        )
-        data = prepare(hold_out(grids, args.val_fraction) if args.val_fraction else {"train": grids}, args, device)
-    else:
-        data, args.levels = open_data(args, device), args.levels or 256
-    defaults = {
-        "head": "softmax" if args.codes or args.levels <= 32 else "logistic",
-        "width": 128 if args.codes else 16,
-        "order": "random" if args.mask == "uniform" else "spaced",
-        "reweight": args.mask in ("marginal", "mixture"),
-    }
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
-    if args.codes and args.head == "logistic":
-        raise UserError("--head logistic needs values with an order, which codes lack: use softmax")
-    if not args.codes and args.levels > 256:
-        raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
-    return data
+def open_code_splits(args: Namespace, device: torch.device) -> "Splits":
+    """What open_data is for pixels."""
+    grids = read_code_grids(Path(args.data), args)
+    _, height, width = grids.shape
+    common.say(f"{args.data}: {len(grids):,} grids of {height} x {width} codes below {args.levels}")
+    splits = hold_out(grids, args.val_fraction) if args.val_fraction else {"train": grids}
+    return prepare(splits, args, device)
 
 
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -634,26 +766,59 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The splits, of pixels or codes. Chooses the settings that depend on them: `args` does not change after this."""
+    if not args.eval and args.batch_size < WORLD * args.accumulate:  # evaluation has batches of its own
+        raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
+    if "codes" not in args:  # a checkpoint brings it
+        args.codes = holds_codes(args.data)
+    if args.codes:
+        data = open_code_splits(args, device)  # sets args.channels, args.image_size and args.levels
+        args.width = args.width or 128
+        args.head = args.head or "softmax"
+        if args.head == "logistic":
+            raise UserError("--head logistic needs values with an order, which codes lack: use softmax")
+    else:
+        data = open_data(args, device)  # sets args.channels and args.image_size
+        args.width = args.width or 16
+        args.levels = args.levels or 256
+        args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
+        if args.levels > 256:
+            raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
+    if args.order is None:
+        args.order = "random" if args.mask == "uniform" else "spaced"
+    if args.reweight is None:
+        args.reweight = args.mask in ("marginal", "mixture")
+    args.steps = run_length(args, len(data["train"]))
+    return data
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.sample or args.inpaint or args.score):
-            if args.batch_size < WORLD * args.accumulate:
-                raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
             data = open_experiment(args, device)
-            split = next((s for s in ("test", "val") if s in data), "train")
+            split = scored_split(data)
             metrics = evaluate(model, data[split], args, args.queries)
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
+        elif RANK == 0 and args.score:
+            score(model, Path(args.score), args)
         elif RANK == 0:
-            score(model, Path(args.score), args) if args.score else use(model, args)
+            use(model, args)
 
 
 # ---- Appendix: opening data ----

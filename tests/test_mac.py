@@ -220,6 +220,14 @@ def test_micro_batches_add_up_to_the_batch(shapes, tmp_path):
     assert whole == pytest.approx(parts, rel=1e-3)
 
 
+def test_only_training_needs_a_sample_for_each_micro_batch(shapes, tmp_path):
+    flags = f"--data {shapes} {TINY} --steps 1 --image-size 4"
+    refuse(SCRIPT, f"{flags} --accumulate 11", tmp_path, "--batch-size", "at least 11")
+    succeed(SCRIPT, f"{flags} --accumulate 10", tmp_path)
+    row = succeed(SCRIPT, "--checkpoint run/last.pt --eval", tmp_path, processes=2).json_lines()[-1]
+    assert row["joint_bpd"] == pytest.approx(rows(tmp_path / "run", "test")[0]["joint_bpd"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", documented_commands("train_mac", "torchrun"), ids=lambda flags: flags[1])
 def test_documented_recipes_run(flags, shapes, tmp_path):
