@@ -10,6 +10,7 @@ and (1, 0) a plain autoencoder. --data takes a named set, a folder of images, or
     python train_mmd_vae.py --checkpoint runs/train_mmd_vae/last.pt --sample 1000 --to samples
 
 Shapes: B images, C channels, H x W pixels, latents of width D, K draws. Pixels are 0 to 1; losses are nats an image.
+The method ends with `train`. After it come the optimiser's helpers, the uses, the flags and the data.
 """
 
 import contextlib
@@ -67,44 +68,70 @@ class MaskedConv(nn.Conv2d):
 
     def __init__(self, inputs: int, outputs: int, side: int, centre: bool) -> None:
         super().__init__(inputs, outputs, side, padding=side // 2)
-        self.register_buffer("mask", torch.arange(side**2).view(side, side) < side**2 // 2 + centre, persistent=False)
+        order = torch.arange(side**2).view(side, side)
+        middle = side**2 // 2
+        mask = order <= middle if centre else order < middle
+        self.register_buffer("mask", mask, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(x, self.weight * self.mask, self.bias, padding=self.padding)
 
 
 class PixelCNN(nn.Module):
-    """Predicts each pixel from the latent's features and from earlier pixels up to `reach` away."""
+    """Predicts each pixel from the latent's features and from earlier pixels up to `reach` away.
+
+    To try another autoregressive decoder, replace this class. VAE makes it, and uses only `forward` and `reach`.
+    """
 
     reach = 4
 
     def __init__(self, channels: int, width: int, outputs: int) -> None:
         super().__init__()
         self.first = MaskedConv(channels, width, 5, centre=False)
-        masked = [layer for _ in range(2) for layer in (nn.SiLU(), MaskedConv(width, width, 3, centre=True))]
-        self.rest = nn.Sequential(*masked, nn.SiLU(), nn.Conv2d(width, outputs, 1))
+        self.rest = nn.Sequential(
+            nn.SiLU(),
+            MaskedConv(width, width, 3, centre=True),
+            nn.SiLU(),
+            MaskedConv(width, width, 3, centre=True),
+            nn.SiLU(),
+            nn.Conv2d(width, outputs, 1),
+        )
 
     def forward(self, features: Tensor, images: Tensor) -> Tensor:
         return self.rest(self.first(4 * images - 2) + features)
 
 
 class VAE(nn.Module):
-    """Halves the image until its side is at most 8, passes it through a dense layer each way, and doubles it again."""
+    """Halves the image until its side is at most 8, passes it through a dense layer each way, and doubles it again.
+
+    To try other networks, edit this class alone: only `encode` calls the encoder, and only `features` the decoder.
+    The script also uses `predict`, `forward`, `generate`, `likelihood`, whether there is a `pixelcnn`, and the device
+    of `log_scale`.
+    """
 
     def __init__(self, shape: tuple[int, ...], width: int, depth: int, latent: int, likelihood: str, pixelcnn: bool):
         super().__init__()
-        channels, self.size, self.likelihood = shape[0], shape[1:], likelihood
+        channels = shape[0]
+        self.size = shape[1:]
+        self.likelihood = likelihood
         stages = max(1, math.ceil(math.log2(max(self.size) / 8)))
-        outputs, widths = channels * (2 if likelihood == "logistic" else 1), [width * 2**s for s in range(stages)]
-        grid, hidden = (widths[-1], *(math.ceil(side / 2**stages) for side in self.size)), 16 * width
-        self.encoder = nn.Sequential()
-        for fine, coarse in zip([channels, *widths], widths, strict=False):
+        widths = [width * 2**stage for stage in range(stages)]
+        h, w = (math.ceil(side / 2**stages) for side in self.size)
+        self.grid = (widths[-1], h, w)  # the shape at the lowest resolution
+        flat = math.prod(self.grid)
+        hidden = 16 * width
+        outputs = 2 * channels if likelihood == "logistic" else channels  # a logistic has a scale for each pixel
+
+        self.encoder = nn.Sequential()  # (B, C, H, W) -> (B, 2D)
+        for fine, coarse in itertools.pairwise([channels, *widths]):
             self.encoder.extend([nn.Conv2d(fine, coarse, 3, stride=2, padding=1), nn.SiLU()])
-        self.encoder.extend([*(Residual(grid[0]) for _ in range(depth)), nn.Flatten()])
-        self.encoder.extend([nn.Linear(math.prod(grid), hidden), nn.SiLU(), nn.Linear(hidden, 2 * latent)])
-        self.dense = nn.Sequential(nn.Linear(latent, hidden), nn.SiLU(), nn.Linear(hidden, math.prod(grid)))
-        self.grid, self.decoder = grid, nn.Sequential(*(Residual(grid[0]) for _ in range(depth)))
-        for fine, coarse in reversed(list(zip([width if pixelcnn else outputs, *widths], widths, strict=False))):
+        self.encoder.extend(Residual(widths[-1]) for _ in range(depth))
+        self.encoder.extend([nn.Flatten(), nn.Linear(flat, hidden), nn.SiLU(), nn.Linear(hidden, 2 * latent)])
+
+        self.dense = nn.Sequential(nn.Linear(latent, hidden), nn.SiLU(), nn.Linear(hidden, flat))
+        self.decoder = nn.Sequential(*[Residual(widths[-1]) for _ in range(depth)])
+        feature_width = width if pixelcnn else outputs
+        for coarse, fine in itertools.pairwise([*reversed(widths), feature_width]):
             self.decoder.extend([nn.SiLU(), nn.Conv2d(coarse, 4 * fine, 3, padding=1), nn.PixelShuffle(2)])
         self.pixelcnn = PixelCNN(channels, width, outputs) if pixelcnn else None
         self.log_scale = nn.Parameter(torch.full([channels], -2.0), requires_grad=likelihood != "bernoulli")
@@ -115,34 +142,52 @@ class VAE(nn.Module):
         return mean, log_var.clamp(-20, 10)
 
     def features(self, latents: Tensor) -> Tensor:
-        grid = self.dense(latents).view(-1, *self.grid[1:], self.grid[0]).permute(0, 3, 1, 2)  # channels last
-        return self.decoder(grid)[:, :, : self.size[0], : self.size[1]]
+        """What `predict` needs of (B, D) latents, as (B, feature_width, H, W)."""
+        channels, h, w = self.grid
+        height, width = self.size
+        grid = self.dense(latents).view(-1, h, w, channels).permute(0, 3, 1, 2)  # channels last in memory
+        return self.decoder(grid)[..., :height, :width]  # doubling overshoots a side that was odd
 
     def predict(self, features: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         """The location (for bernoulli, the logit) and the log-scale of p(x|z). Only a PixelCNN looks at the images."""
-        outputs = (self.pixelcnn(features, images) if self.pixelcnn else features).float()
-        location, log_scale = outputs.chunk(2, 1) if self.likelihood == "logistic" else (outputs, 0)
-        location = location if self.likelihood == "bernoulli" else location / 4 + 0.5
-        return location, (self.log_scale[:, None, None] + log_scale).clamp(*LOG_SCALES)
+        if self.pixelcnn:
+            features = self.pixelcnn(features, images)
+        location = features.float()
+        log_scale = self.log_scale[:, None, None]
+        if self.likelihood == "logistic":
+            location, pixel_log_scale = location.chunk(2, 1)
+            log_scale = log_scale + pixel_log_scale
+        if self.likelihood != "bernoulli":
+            location = location / 4 + 0.5
+        return location, log_scale.clamp(*LOG_SCALES)
 
     def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """With (K, B, D) noise: the (K, B) reconstruction losses, the (B,) KL, the latents, and their mean."""
         mean, log_var = self.encode(images)
-        latents, targets = mean + (log_var / 2).exp() * noise, images.repeat(len(noise), 1, 1, 1)
-        nats = pixel_nats(self.likelihood, *self.predict(self.features(latents.flatten(0, 1)), targets), targets)
-        return nats.sum((1, 2, 3)).view(len(noise), -1), kl_from_prior(mean, log_var), latents, mean
+        latents = mean + (log_var / 2).exp() * noise  # (K, B, D)
+        targets = images.repeat(len(noise), 1, 1, 1)  # (K * B, C, H, W)
+        location, log_scale = self.predict(self.features(latents.flatten(0, 1)), targets)
+        rec = pixel_nats(self.likelihood, location, log_scale, targets).sum((1, 2, 3))
+        return rec.view(len(noise), -1), kl_from_prior(mean, log_var), latents, mean
 
     @torch.no_grad()
     def generate(self, latents: Tensor) -> Tensor:
         """The most typical image of each latent; or with a PixelCNN, a draw, pixel by pixel."""
-        features, images = self.features(latents), latents.new_zeros(len(latents), len(self.log_scale), *self.size)
+        height, width = self.size
+        features = self.features(latents)
+        images = latents.new_zeros(len(latents), len(self.log_scale), height, width)
         if not self.pixelcnn:
-            return typical_pixels(self.likelihood, self.predict(features, images)[0])
-        for y, x in itertools.product(*map(range, self.size)):
-            top, left = max(y - PixelCNN.reach, 0), max(x - PixelCNN.reach, 0)
-            window = ..., slice(top, y + 1), slice(left, x + PixelCNN.reach + 1)  # all that this pixel depends on
-            drawn = draw_pixels(self.likelihood, *self.predict(features[window], images[window]))
-            images[:, :, y, x] = drawn[:, :, -1, x - left]
+            location, _ = self.predict(features, images)
+            return typical_pixels(self.likelihood, location)
+        reach = self.pixelcnn.reach
+        for y in range(height):
+            for x in range(width):
+                top = max(y - reach, 0)
+                left = max(x - reach, 0)
+                window = np.s_[..., top : y + 1, left : x + reach + 1]  # all that this pixel depends on
+                location, log_scale = self.predict(features[window], images[window])
+                drawn = draw_pixels(self.likelihood, location, log_scale)
+                images[..., y, x] = drawn[..., -1, x - left]
         return images
 
 
@@ -157,9 +202,13 @@ def pixel_nats(likelihood: str, location: Tensor, log_scale: Tensor, images: Ten
     if likelihood == "gaussian":
         return errors.square() / 2 + log_scale + math.log(2 * math.pi) / 2
     # A logistic's mass in a bin 1/255 wide is a product of three factors. The end bins are open, and keep one each.
-    half_bin, lowest, highest = (-log_scale).exp() / 510, images < 1 / 510, images > 509 / 510
-    below, above, between = errors + half_bin, half_bin - errors, (-torch.expm1(-2 * half_bin)).log()
-    return -(F.logsigmoid(below) * ~highest + F.logsigmoid(above) * ~lowest + between * ~(lowest | highest))
+    half_bin = (-log_scale).exp() / 510  # in units of the scale, like the errors
+    log_below = F.logsigmoid(errors + half_bin)  # the mass below the bin's upper edge
+    log_above = F.logsigmoid(half_bin - errors)  # the mass above its lower edge
+    log_between = torch.log(-torch.expm1(-2 * half_bin))
+    has_lower = images >= 1 / 510
+    has_upper = images <= 509 / 510
+    return -(log_below * has_upper + log_above * has_lower + log_between * (has_lower & has_upper))
 
 
 def typical_pixels(likelihood: str, location: Tensor) -> Tensor:
@@ -170,7 +219,8 @@ def draw_pixels(likelihood: str, location: Tensor, log_scale: Tensor) -> Tensor:
     if likelihood == "bernoulli":
         return location.sigmoid().bernoulli()
     noise = torch.randn_like(location) if likelihood == "gaussian" else torch.rand_like(location).logit(1e-7)
-    return (location + log_scale.exp() * noise).clamp(0, 1).mul(255).round() / 255
+    pixels = (location + log_scale.exp() * noise).clamp(0, 1)
+    return (255 * pixels).round() / 255
 
 
 def kl_from_prior(mean: Tensor, log_var: Tensor) -> Tensor:
@@ -180,23 +230,30 @@ def kl_from_prior(mean: Tensor, log_var: Tensor) -> Tensor:
 
 def kernel_matrix(a: Tensor, b: Tensor, kernel: str) -> Tensor:
     """Distances count in units of 2D, the mean square between two draws of the prior, so any latent size suits."""
-    squares = (a.square().sum(1)[:, None] + b.square().sum(1) - 2 * a @ b.T).clamp(min=0) / (2 * a.shape[1])
+    squares = a.square().sum(1)[:, None] + b.square().sum(1) - 2 * a @ b.T  # |a - b|^2 of every pair of rows
+    squares = squares.clamp(min=0) / (2 * a.shape[1])
     if kernel == "rbf":
         return (-squares).exp()
     return torch.stack([c / (c + squares) for c in (0.1, 0.2, 0.5, 1, 2, 5, 10)]).sum(0)
 
 
+def off_diagonal_mean(matrix: Tensor) -> Tensor:
+    pairs = matrix.numel() - len(matrix)
+    return (matrix.sum() - matrix.diagonal().sum()) / max(pairs, 1)
+
+
 def squared_mmd(a: Tensor, b: Tensor, kernel: str) -> Tensor:
     """The unbiased estimate from two sets of rows: each row's kernel with itself is left out. It can be negative."""
-    own = (kernel_matrix(rows, rows, kernel) for rows in (a, b))
-    within = sum((matrix.sum() - matrix.trace()) / max(matrix.numel() - len(matrix), 1) for matrix in own)
-    return within - 2 * kernel_matrix(a, b, kernel).mean()
+    within_a = off_diagonal_mean(kernel_matrix(a, a, kernel))
+    within_b = off_diagonal_mean(kernel_matrix(b, b, kernel))
+    across = kernel_matrix(a, b, kernel).mean()
+    return within_a + within_b - 2 * across
 
 
 def global_mmd(latents: Tensor, prior: Tensor, kernel: str) -> Tensor:
     """MMD couples all pairs of the global batch. Every rank computes all of it, with a gradient for its own rows."""
     whole = common.gather(latents, len(prior)).clone()
-    whole[RANK::WORLD] = latents
+    whole[RANK::WORLD] = latents  # no gradient flows through the gather
     return squared_mmd(whole, prior, kernel)
 
 
@@ -214,48 +271,63 @@ def is_variational(args: Namespace) -> bool:
 
 def ms_ssim(a: Tensor, b: Tensor) -> Tensor:
     """(B,) multi-scale structural similarities, over as many of the five scales as hold a window of 11 pixels."""
-    side, channels = min(a.shape[2:]), a.shape[1]
-    scales, taps = max(1, sum(math.ceil(side / 2**scale) >= 11 for scale in range(5))), min(side, 11)
+    side = min(a.shape[2:])
+    scales = 1 + sum(side > 10 * shrink for shrink in (2, 4, 8, 16))
+    weights = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)[:scales]
+    taps = min(side, 11)
     offsets = torch.arange(taps).to(a) - (taps - 1) / 2
-    window = (-(offsets**2) / (2 * 1.5**2)).softmax(0).repeat(5 * channels, 1, 1, 1)  # a Gaussian
-    weights, score = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)[:scales], torch.ones_like(a[:, :, 0, 0])
+    gaussian = torch.softmax(-(offsets**2) / (2 * 1.5**2), 0)
+    groups = 5 * a.shape[1]  # five moments of each channel
+    window = gaussian.repeat(groups, 1, 1, 1)
+    score: Any = 1
     for scale, weight in enumerate(weights, 1):
-        moments = F.conv2d(torch.cat([a, b, a * a, b * b, a * b], 1), window, groups=5 * channels)
-        mean_a, mean_b, aa, bb, ab = F.conv2d(moments, window.mT, groups=5 * channels).chunk(5, 1)
-        product, squares = 2 * mean_a * mean_b, mean_a**2 + mean_b**2
-        structure = (2 * ab - product + 0.03**2) / (aa + bb - squares + 0.03**2)
-        luminance = (product + 0.01**2) / (squares + 0.01**2) if scale == scales else 1
-        score *= (luminance * structure).mean((2, 3)).clamp(min=0) ** (weight / sum(weights))
-        a, b = (F.avg_pool2d(x, 2, padding=(x.shape[2] % 2, x.shape[3] % 2)) for x in (a, b))
+        moments = torch.cat([a, b, a * a, b * b, a * b], 1)
+        moments = F.conv2d(moments, window, groups=groups)  # local means: along the rows, then down the columns
+        moments = F.conv2d(moments, window.mT, groups=groups)
+        mean_a, mean_b, aa, bb, ab = moments.chunk(5, 1)
+        product = 2 * mean_a * mean_b
+        squares = mean_a**2 + mean_b**2
+        similarity = (2 * ab - product + 0.03**2) / (aa + bb - squares + 0.03**2)  # of contrast and structure
+        if scale == scales:  # luminance counts at the coarsest scale alone
+            similarity *= (product + 0.01**2) / (squares + 0.01**2)
+        score *= similarity.mean((2, 3)).clamp(min=0) ** (weight / sum(weights))  # (B, C)
+        padding = (a.shape[2] % 2, a.shape[3] % 2)
+        a = F.avg_pool2d(a, 2, padding=padding)
+        b = F.avg_pool2d(b, 2, padding=padding)
     return score.mean(1)
 
 
 def fixed_draws(indices: Tensor, latent: int, device: torch.device) -> Iterator[Tensor]:
     """Endless (B, D) noise that depends on each image's index alone, and so not on batches or processes."""
-    generators = [torch.Generator().manual_seed(common.hash32("draws", index)) for index in indices.tolist()]
+    generators = [common.generator("draws", index) for index in indices.tolist()]
     while True:
-        yield from torch.stack([torch.randn(16, latent, generator=g) for g in generators], 1).to(device)
+        draws = [torch.randn(16, latent, generator=each) for each in generators]
+        yield from torch.stack(draws, 1).to(device)  # (16, B, D)
 
 
 def importance_weighted(model: VAE, images: Tensor, draws: Iterable[Tensor]) -> Tensor:
     """(B,) estimates of log p(x), which rise to it with more draws (arXiv:1509.00519). One draw is in memory."""
-    (mean, log_var), total, count = model.encode(images), images.new_full([len(images)], -math.inf), 0
-    for count, noise in enumerate(draws, 1):  # noqa: B007
+    mean, log_var = model.encode(images)
+    log_total = images.new_full([len(images)], -math.inf)
+    count = 0
+    for noise in draws:
         latents = mean + (log_var / 2).exp() * noise
-        rec = pixel_nats(model.likelihood, *model.predict(model.features(latents), images), images).sum((1, 2, 3))
-        total = total.logaddexp(-rec - (latents.square() - noise.square() - log_var).sum(1) / 2)
-    return total - math.log(count)
+        location, log_scale = model.predict(model.features(latents), images)
+        rec = pixel_nats(model.likelihood, location, log_scale, images).sum((1, 2, 3))
+        log_ratio = (latents.square() - noise.square() - log_var).sum(1) / 2  # log q(z|x) - log p(z)
+        log_total = log_total.logaddexp(-rec - log_ratio)
+        count += 1
+    return log_total - math.log(count)
 
 
 @torch.no_grad()
 def posteriors(model: VAE, images: "Images", most: int, args: Namespace) -> tuple[Tensor, Tensor]:
     """The means and variances of up to `most` evenly spaced images, in float64 on the CPU, alike on all ranks."""
-    batches = torch.arange(0, len(images), math.ceil(len(images) / most)).split(images.batch_size)
-    rows = [
-        torch.stack(model.encode(x / 255)).cpu() for x in load(images, batches, args.workers, model.log_scale.device)
-    ]
-    mean, log_var = torch.cat(rows, 1).double()
-    return mean, log_var.exp() * is_variational(args)
+    indices = images.spaced(most).split(images.batch_size)
+    batches = load(images, indices, args.workers, model.log_scale.device)
+    encoded = [torch.stack(model.encode(pixels / 255)).cpu() for pixels in batches]  # each (2, B, D)
+    mean, log_var = torch.cat(encoded, 1).double()
+    return mean, log_var.exp() * is_variational(args)  # a plain autoencoder has no variance
 
 
 def fit_gaussian(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -266,61 +338,102 @@ def fit_gaussian(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
 
 def mutual_information(mean: Tensor, variance: Tensor, latents: Tensor) -> dict[str, float]:
     """E log q(z|x) / q(z), with q(z) as the mixture of the B posteriors (at most log B) or a Gaussian (a bound)."""
+    log_var = variance.log()
+    # (z - mean)^2 / variance is multiplied out, so that no (B, B, D) tensor is needed.
     squares = latents.square() @ (1 / variance).T - 2 * latents @ (mean / variance).T
-    log_q = -(squares + (mean.square() / variance + variance.log()).sum(1)) / 2  # of latent i under posterior j
+    constants = (mean.square() / variance + log_var).sum(1)
+    log_q = -(squares + constants) / 2  # (B, B): of latent i under posterior j
     estimate = log_q.log_softmax(1).diagonal().mean() + math.log(len(mean))
-    bound = fit_gaussian(mean, variance)[1].diagonal().log().sum() - variance.log().sum(1).mean() / 2
+    _, root = fit_gaussian(mean, variance)
+    bound = root.diagonal().log().sum() - log_var.sum(1).mean() / 2  # its entropy, less that of a posterior
     return {"mutual_information": estimate.item(), "mutual_information_bound": bound.item()}
+
+
+def add_fidelity(means: common.Means, model: VAE, inputs: Tensor, latents: Tensor, thorough: bool) -> None:
+    """How close the images of these latents come to the inputs."""
+    outputs = model.generate(latents)
+    means.add(len(inputs), mse=F.mse_loss(outputs, inputs))
+    if thorough:
+        means.add(len(inputs), ms_ssim=ms_ssim(outputs, inputs).mean())
 
 
 @torch.no_grad()
 def evaluate(model: VAE, images: "Images", args: Namespace, thorough: bool = False) -> dict[str, float]:
     """`thorough` adds the costly log-likelihood and MS-SSIM."""
-    device, means, batches = model.eval().log_scale.device, common.Means(), own_batches(images)
-    moments, variational = torch.zeros(2, args.latent, dtype=torch.float64, device=device), is_variational(args)
-
-    def add_fidelity(outputs: Tensor, inputs: Tensor) -> None:
-        means.add(len(inputs), mse=F.mse_loss(outputs, inputs))
-        if thorough:
-            means.add(len(inputs), ms_ssim=ms_ssim(outputs, inputs).mean())
-
+    model.eval()
+    device = model.log_scale.device
+    variational = is_variational(args)
+    means = common.Means()
+    moments = torch.zeros(2, args.latent, dtype=torch.float64, device=device)  # first and second, of posterior means
+    batches = own_batches(images)
     for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
-        inputs, draws = pixels / 255, fixed_draws(indices, args.latent, device)
-        rec, kl, _, mean = model(inputs, next(draws)[None] * variational)  # no noise for the plain autoencoder
-        means.add(len(inputs), rec=rec.mean(), **{"kl": kl.mean()} if variational else {})
+        inputs = pixels / 255
+        draws = fixed_draws(indices, args.latent, device)
+        noise = next(draws) * variational  # none for the plain autoencoder
+        rec, kl, _, mean = model(inputs, noise[None])
         moments += torch.stack([mean, mean.square()]).sum(1) / len(images)
+        means.add(len(inputs), rec=rec.mean())
+        if variational:
+            means.add(len(inputs), kl=kl.mean())
         if not model.pixelcnn:
-            add_fidelity(model.generate(mean), inputs)
+            add_fidelity(means, model, inputs, mean, thorough)
         if thorough and variational:
             estimates = importance_weighted(model, inputs, itertools.islice(draws, args.importance_samples))
             means.add(len(inputs), log_likelihood=estimates.mean())
     if model.pixelcnn and RANK == 0:  # shown the true pixels, it would copy them; drawing them all is slow, so take 64
         common.seed_step(0, 0)
-        inputs = images[torch.arange(0, len(images), math.ceil(len(images) / 64))].to(device) / 255
-        add_fidelity(model.generate(model.encode(inputs)[0]), inputs)
-    dist.all_reduce(moments)
-    row, (mean, variance) = means.result(), posteriors(model, images, SUBSET, args)
+        inputs = images[images.spaced(64)].to(device) / 255
+        mean, _ = model.encode(inputs)
+        add_fidelity(means, model, inputs, mean, thorough)
+    dist.all_reduce(moments)  # a unit may vary over the whole set, yet not within one rank's images
+    row = means.result()
+
+    mean, variance = posteriors(model, images, SUBSET, args)
     noise, prior = torch.randn(2, SUBSET, args.latent, generator=torch.Generator().manual_seed(0)).double()
     latents = mean + variance.sqrt() * noise[: len(mean)]
-    row |= {"mmd": squared_mmd(latents, prior, args.kernel).item(), "psnr": -10 * math.log10(max(row["mse"], 1e-10))}
-    row["active_units"] = int((moments[1] - moments[0] ** 2 > 0.01).sum())
+    row["mmd"] = squared_mmd(latents, prior, args.kernel).item()
+    row["psnr"] = -10 * math.log10(max(row["mse"], 1e-10))
+    unit_variance = moments[1] - moments[0] ** 2
+    row["active_units"] = int((unit_variance > 0.01).sum())
     if variational:
-        row |= {"elbo": -row["rec"] - row["kl"], **mutual_information(mean, variance, latents)}
-    if variational and args.likelihood == "logistic":
-        row["bpd"] = -row.get("log_likelihood", row["elbo"]) / (math.prod(image_shape(args)) * math.log(2))
-    return {"loss": objective(row["rec"], row.get("kl", 0), row["mmd"], args), **row}
+        row["elbo"] = -row["rec"] - row["kl"]
+        row |= mutual_information(mean, variance, latents)
+        if args.likelihood == "logistic":
+            nats = -row.get("log_likelihood", row["elbo"])
+            row["bpd"] = nats / (math.prod(image_shape(args)) * math.log(2))
+    loss = objective(row["rec"], row.get("kl", 0), row["mmd"], args)
+    return {"loss": loss, **row}
 
 
 @torch.no_grad()
-def draw_pictures(model: VAE, images: "Images", fitted: tuple[Tensor, Tensor], run: common.Run) -> None:
+def draw_pictures(model: VAE, images: "Images", fitted: tuple[Tensor, Tensor], run: common.RunFolder) -> None:
     common.seed_step(run.args.seed, 0)
-    inputs = images[torch.linspace(0, len(images) - 1, 10).long()].to(model.log_scale.device) / 255
-    mean, noise = model.encode(inputs)[0], torch.randn(50, run.args.latent, dtype=torch.float64)
-    paths = mean[:5, None].lerp(mean[5:, None], torch.linspace(0, 1, 10).to(mean)[:, None]).flatten(0, 1)
-    run.picture("reconstructions", torchvision.utils.make_grid(torch.cat([inputs, model.generate(mean)]), nrow=10))
-    grids = {"samples": noise, "samples_fitted": fitted[0] + noise @ fitted[1].T, "interpolations": paths}
+    indices = torch.linspace(0, len(images) - 1, 10).long()
+    inputs = images[indices].to(model.log_scale.device) / 255
+    mean, _ = model.encode(inputs)
+    noise = torch.randn(50, run.args.latent, dtype=torch.float64)
+    centre, root = fitted
+    starts, ends = mean[:, None].chunk(2)
+    paths = starts.lerp(ends, torch.linspace(0, 1, 10).to(mean)[:, None])  # (5, 10, D)
+    pairs = torch.cat([inputs, model.generate(mean)])
+    run.picture("reconstructions", torchvision.utils.make_grid(pairs, nrow=10))
+    grids = {"samples": noise, "samples_fitted": centre + noise @ root.T, "interpolations": paths.flatten(0, 1)}
     for name, latents in grids.items():
-        run.picture(name, torchvision.utils.make_grid(model.generate(latents.to(mean)), nrow=10))
+        outputs = model.generate(latents.to(mean))
+        run.picture(name, torchvision.utils.make_grid(outputs, nrow=10))
+
+
+def validate(model: VAE, data: "Splits", run: common.RunFolder) -> None:
+    """Fit a Gaussian to the training latents, draw pictures, log a val row, and keep the best weights."""
+    model.eval()
+    mean, variance = posteriors(model, data["train"], 4 * SUBSET, run.args)
+    fitted = fit_gaussian(mean, variance)
+    run.state["fitted"] = (run.step, *fitted)  # saved with the checkpoint, for --fitted
+    draw_pictures(model, data.get("val", data["train"]), fitted, run)
+    if "val" in data:
+        is_best = run.log_val(evaluate(model, data["val"], run.args))
+        if is_best:
+            run.save("best.pt")
 
 
 # ---- Training ----
@@ -332,19 +445,15 @@ def build_model(args: Namespace, device: torch.device) -> VAE:
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
-    """Parameter groups in which biases and normalisation scales do not decay."""
-    trained = [weight for weight in weights if weight.requires_grad]
-    return [
-        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": weight_decay},
-        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
+def distribute(live: VAE, args: Namespace) -> Any:
+    """The module that a training step calls: `live` under DDP."""
+    device = live.log_scale.device
+    wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    blank = torch.zeros(1, *image_shape(args), device=device)
+    outputs = wrapped(blank, blank.new_zeros(1, 1, args.latent))
+    torch.stack([output.sum() for output in outputs]).sum().backward()
+    return torch.compile(wrapped) if args.compile else wrapped
 
 
 def schedule(step: int, steps: int) -> float:
@@ -352,6 +461,95 @@ def schedule(step: int, steps: int) -> float:
     rise = step / (0.05 * steps)
     fall = 2 * (steps - step + 1) / steps
     return min(rise, 1, fall)
+
+
+def train(args: Namespace, device: torch.device) -> None:
+    data = open_experiment(args, device)
+    variational = is_variational(args)
+    live = build_model(args, device)  # the weights that are trained
+    model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
+    ddp_model = distribute(live, args)
+    groups = decay_groups(live.parameters(), args.weight_decay)
+    optimizer = torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+
+    run = common.RunFolder(args, fingerprint(data), best="-loss")
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
+    if args.init and run.step == 0:
+        weights = common.load_checkpoint(args.init)
+        common.take_weights(live, weights.get("model", weights), args.init)
+        model.load_state_dict(live.state_dict())
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, data, run)
+
+    steps = range(run.step + 1, args.steps + 1)
+    batches = load(data["train"], batch_order(data["train"], steps, args), args.workers, device)
+    for step in steps:
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        inputs = next(batches) / 255
+        # Drawn for the global batch, so that the number of processes changes nothing.
+        draws = torch.randn(args.batch_size, 1 + args.posterior_samples, args.latent, device=device)
+        prior = draws[:, 0]  # what MMD compares the latents with
+        noise = common.shard(draws[:, 1:]).transpose(0, 1) * variational  # (K, B, D); none for the plain autoencoder
+
+        live.train()
+        optimizer.zero_grad()
+        with autocast:
+            rec, kl, latents, _ = ddp_model(inputs, noise)
+        rec = rec.mean()
+        kl = kl.mean()
+        mmd = global_mmd(latents[0], prior, args.kernel)  # further draws of an image would bias it
+        share = len(inputs) / args.batch_size  # sizes may differ; MMD is of the global batch already
+        loss = WORLD * objective(share * rec, share * kl, mmd, args)  # DDP averages over the ranks
+        scaler.scale(loss).backward()
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(live.parameters(), args.clip or math.inf, foreach=True)
+        lr = args.lr * schedule(step, args.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+        if args.ema:  # a short memory at first, or the random start would linger in the average
+            update_average(model, live, min(args.ema, step / (step + 9)))
+        run.means.add(len(inputs), grad_norm=grad_norm, loss=objective(rec, kl, mmd, args), rec=rec, mmd=mmd)
+        if variational:
+            run.means.add(len(inputs), kl=kl)
+
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, data, run)
+
+    if "test" in data:
+        metrics = evaluate(model, data["test"], args, thorough=True)
+        run.log_row("test", metrics)
+    run.finish("--sample 64 --to FOLDER")  # saves last.pt as finished
+
+
+# ---- Weight decay and averaging (--ema) ----
+
+
+def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
+    """Parameter groups in which biases and normalisation scales do not decay."""
+    trained = [weight for weight in weights if weight.requires_grad]
+    return [
+        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
 
 
 @torch.no_grad()
@@ -365,91 +563,40 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
             mean.copy_(values[name])
 
 
-def train(args: Namespace, device: torch.device) -> None:
-    data = open_data(args, device)
-    count, variational = len(data["train"]), is_variational(args)
-    args.steps = run_length(args, count)
-    live = build_model(args, device)
-    model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
-    groups = decay_groups(live.parameters(), args.weight_decay)
-    optimizer = torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(live, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    blank = torch.zeros(1, *image_shape(args), device=device), torch.zeros(1, 1, args.latent, device=device)
-    torch.stack([output.sum() for output in ddp_model(*blank)]).sum().backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    run = common.Run(args, fingerprint(data), "-loss", model=model, live=live, optimizer=optimizer, scaler=scaler)
-    if args.init and run.step == 0:
-        weights = common.load_checkpoint(args.init)
-        common.take_weights(live, weights.get("model", weights), args.init)
-        model.load_state_dict(live.state_dict())
-    order = (common.batch_indices(count, args.batch_size, args.seed, s) for s in range(run.step + 1, args.steps + 1))
-    batches = load(data["train"], order, args.workers, device)
-
-    for stretch in run.stretches():
-        live.train()
-        for step in stretch:
-            common.seed_step(args.seed, step)
-            inputs = next(batches) / 255
-            # Drawn for the global batch, so that the number of processes changes nothing.
-            draws = torch.randn(args.batch_size, 1 + args.posterior_samples, args.latent, device=device)
-            prior, noise = draws[:, 0], common.shard(draws[:, 1:]).transpose(0, 1) * variational
-
-            optimizer.zero_grad()
-            with autocast:
-                rec, kl, latents, _ = ddp_model(inputs, noise)
-            rec, kl = rec.mean(), kl.mean()
-            mmd = global_mmd(latents[0], prior, args.kernel)  # further draws of an image would bias it
-            share = len(inputs) / args.batch_size  # ranks may differ in size, and DDP averages over them
-            scaler.scale(WORLD * objective(share * rec, share * kl, mmd, args)).backward()
-            scaler.unscale_(optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(live.parameters(), args.clip or math.inf, foreach=True)
-            for group in optimizer.param_groups:
-                group["lr"] = lr = args.lr * schedule(step, args.steps)
-            scaler.step(optimizer)
-            scaler.update()
-            if args.ema:  # a short memory at first, or the random start would linger in the average
-                update_average(model, live, min(args.ema, step / (step + 9)))
-            terms = {"loss": objective(rec, kl, mmd, args), "rec": rec, "mmd": mmd}
-            terms |= {"kl": kl} if variational else {}
-            run.end_step(step, lr, grad_norm=grad_norm, **terms)
-
-        fitted = fit_gaussian(*posteriors(model.eval(), data["train"], 4 * SUBSET, args))
-        run.state["fitted"] = run.step, *fitted
-        draw_pictures(model, data.get("val", data["train"]), fitted, run)
-        if "val" in data:
-            run.log("val", evaluate(model, data["val"], args))
-    if "test" in data:
-        run.log("test", evaluate(model, data["test"], args, thorough=True))
-    run.finish("--sample 64 --to FOLDER")
-
-
 # ---- Use ----
+
+
+def latents_to_sample(checkpoint: dict[str, Any], args: Namespace) -> Tensor:
+    """Draws of the prior, or of the Gaussian that `validate` fitted to the training latents."""
+    noise = torch.randn(args.sample, args.latent)
+    if is_variational(args) and not args.fitted:  # a plain autoencoder has no prior
+        return noise
+    step, centre, root = checkpoint["run"].get("fitted", (None, None, None))
+    if step != checkpoint["step"]:
+        source = Path(args.checkpoint)
+        raise UserError(f"no Gaussian was fitted to the weights of {source}: use best.pt, or finish the run")
+    return centre + noise.double() @ root.T
 
 
 @torch.no_grad()
 def use(model: VAE, checkpoint: dict[str, Any], args: Namespace) -> None:
-    source, device = Path(args.embed or args.reconstruct or args.checkpoint), model.log_scale.device
-    to = Path(args.to or ("samples" if args.sample else "embeddings.npz" if args.embed else "reconstructions"))
+    source = Path(args.embed or args.reconstruct or args.checkpoint)
     if args.sample:
-        latents, names = torch.randn(args.sample, args.latent), [f"{index:06d}" for index in range(args.sample)]
+        to = Path(args.to or "samples")
         if (to / f"{args.sample:06d}.png").exists():
             raise UserError(f"{to} holds more samples than these would replace: empty it, or give another --to")
-        if args.fitted or not is_variational(args):  # a plain autoencoder has no prior
-            step, centre, root = checkpoint["run"].get("fitted", (None, 0, 0))
-            if step != checkpoint["step"]:
-                raise UserError(f"no Gaussian was fitted to the weights of {source}: use best.pt, or finish the run")
-            latents = centre + latents.double() @ root.T
+        latents = latents_to_sample(checkpoint, args)
+        names = [f"{index:06d}" for index in range(args.sample)]
     else:
+        to = Path(args.to or ("embeddings.npz" if args.embed else "reconstructions"))
         images = open_inputs(source, args)
-        latents, names = posteriors(model, images, len(images), args)[0], [str(key) for key in images.keys]
+        latents, _ = posteriors(model, images, len(images), args)
+        names = images.names
     if args.embed:
-        write_arrays(to, source, embeddings=latents.float().numpy(), files=np.array(names))
-    else:
-        pictures = (picture for batch in latents.float().split(64) for picture in model.generate(batch.to(device)))
-        write_pictures(to, source, names, pictures)
+        write_arrays(to, source, embeddings=latents.float().numpy(), files=names)
+        return
+    batches = (model.generate(batch.to(model.log_scale)) for batch in latents.split(64))
+    write_pictures(to, source, names, itertools.chain.from_iterable(batches))
 
 
 def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
@@ -475,10 +622,7 @@ def write_pictures(folder: Path, source: Path, names: list[str], pictures: Itera
     common.remark(f"wrote {len(files)} pictures to {folder}")
 
 
-# ---- Data ----
-
-
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -551,26 +695,39 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses the settings that depend on it: `args` does not change after this."""
+    if args.batch_size < max(2, WORLD):
+        raise UserError(f"--batch-size must be at least {max(2, WORLD)}: an image a process, and two for MMD")
+    if args.alpha + args.lam < 1 - 1e-9:
+        raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
+    data = open_data(args, device)  # sets args.channels and args.image_size
+    args.steps = run_length(args, len(data["train"]))
+    return data
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.sample or args.embed or args.reconstruct):
-            if args.batch_size < max(2, WORLD):
-                raise UserError(f"--batch-size must be at least {max(2, WORLD)}: an image a process, and two for MMD")
-            if args.alpha + args.lam < 1 - 1e-9:
-                raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
             data = open_data(args, device)
-            split = next((s for s in ("test", "val") if s in data), "train")
+            split = scored_split(data)
             metrics = evaluate(model, data[split], args, thorough=True)
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif RANK == 0:
             use(model, checkpoint, args)
 
