@@ -11,6 +11,7 @@ encoder, Muon for LARS, a faster target and milder crops. --data takes a named s
     python train_classifier.py --data labelled --init runs/train_byol/last.pt
 
 Shapes: B images, C channels, H x W pixels, D features, N images in the kNN bank. Pixels are 0 to 1.
+The method ends with `train`. After it come the encoders, the optimisers, the options, the use, the flags and the data.
 """
 
 import contextlib
@@ -52,16 +53,30 @@ BANK = 50_000  # kNN searches at most this many training images
 
 
 def head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    first, last = nn.Linear(inputs, hidden, bias=False), nn.Linear(hidden, outputs, bias=False)
-    return nn.Sequential(first, nn.BatchNorm1d(hidden), nn.ReLU(), last)
+    """The projector, and the predictor."""
+    return nn.Sequential(
+        nn.Linear(inputs, hidden, bias=False),
+        nn.BatchNorm1d(hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, outputs, bias=False),
+    )
 
 
 class BYOL(nn.Module):
+    """The online network (encoder, projector, predictor), its target, and a linear probe that measures the features.
+
+    To try another encoder, return it from build_encoder. The script only calls it: on standardised (B, 3, H, W) images,
+    for (B, D) features. `features` is that D.
+    """
+
     def __init__(self, encoder: nn.Module, features: int, hidden: int, projection: int, classes: int) -> None:
         super().__init__()
-        self.encoder, self.projector = encoder, head(features, hidden, projection)
-        self.predictor, self.features = head(projection, hidden, projection), features
-        self.target = copy.deepcopy(nn.Sequential(self.encoder, self.projector)).requires_grad_(False)
+        self.features = features
+        self.encoder = encoder
+        self.projector = head(features, hidden, projection)
+        self.predictor = head(projection, hidden, projection)
+        self.target = copy.deepcopy(nn.Sequential(encoder, self.projector))
+        self.target.requires_grad_(False)  # the paper's stop-gradient
         self.probe = nn.Sequential()
         if classes:
             self.probe = nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Linear(features, classes))
@@ -69,10 +84,12 @@ class BYOL(nn.Module):
     def forward(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of two views, and the probe's logits for the first. Each view has its own batch statistics."""
         views = standardize(first), standardize(second)
-        features = [self.encoder(view) for view in views]
-        predictions = [self.predictor(self.projector(own)) for own in features]
-        loss = byol_loss(predictions[0], self.target(views[1])) + byol_loss(predictions[1], self.target(views[0]))
-        return loss, self.probe(features[0].detach()).float()  # detached, so that labels never reach the encoder
+        features = [self.encoder(view) for view in views]  # each (B, D)
+        predictions = [self.predictor(self.projector(each)) for each in features]
+        first_loss = byol_loss(predictions[0], self.target(views[1]))
+        second_loss = byol_loss(predictions[1], self.target(views[0]))
+        logits = self.probe(features[0].detach())  # detached, so that labels never reach the encoder
+        return first_loss + second_loss, logits.float()
 
     @torch.no_grad()
     def update_target(self, tau: float) -> None:
@@ -104,34 +121,58 @@ def uniform(rows: int, count: int, device: torch.device) -> Tensor:
 
 
 def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip: bool) -> Tensor:
-    """A resized crop, a shift by whole pixels and a flip, each drawn per image, in one resampling."""
-    area, aspect = uniform(20, count, images.device).unflatten(0, (2, 10))  # ten tries, of which the first to fit wins
-    area, aspect = least_area + (1 - least_area) * area, (4 / 3) ** (2 * aspect - 1)
-    first = ((area <= aspect) & (area <= 1 / aspect)).byte().argmax(0, keepdim=True)
-    area, aspect = area.gather(0, first)[0], aspect.clamp(area, 1 / area).gather(0, first)[0]
-    width, height, zero = (area * aspect).sqrt(), (area / aspect).sqrt(), torch.zeros_like(area)
-    x, y, shift_x, shift_y, mirror = uniform(5, count, images.device)
-    x = (2 * x - 1) * (1 - width) + ((shift_x * (2 * shift + 1)).floor() - shift) * 2 / images.shape[3]
-    y = (2 * y - 1) * (1 - height) + ((shift_y * (2 * shift + 1)).floor() - shift) * 2 / images.shape[2]
-    affine = torch.stack([torch.where(mirror < 0.5 * flip, -width, width), zero, x, zero, height, y], 1).view(-1, 2, 3)
+    """A resized crop, a shift by whole pixels and a flip, each drawn per image, in one resampling.
+
+    `count` is the size of the global batch. Areas and sides are shares of the image's.
+    """
+    # As in torchvision's RandomResizedCrop, each image has ten tries, of which the first to fit wins.
+    areas, aspects = uniform(20, count, images.device).chunk(2)  # (10, B) each
+    areas = least_area + (1 - least_area) * areas
+    aspects = (4 / 3) ** (2 * aspects - 1)
+    fits = (areas <= aspects) & (areas <= 1 / aspects)
+    first = fits.byte().argmax(0, keepdim=True)
+    area = areas.gather(0, first)[0]  # (B,)
+    aspect = aspects.gather(0, first)[0].clamp(area, 1 / area)  # in case no try fits
+    width = (area * aspect).sqrt()
+    height = (area / aspect).sqrt()
+
+    def centre(place: Tensor, step: Tensor, side: Tensor, pixels: int) -> Tensor:
+        """Along one axis, on which the image spans -1 to 1. `place` and `step` are uniform draws."""
+        offset = (step * (2 * shift + 1)).floor() - shift  # whole pixels, from -shift to shift
+        return (2 * place - 1) * (1 - side) + offset * 2 / pixels
+
+    place_x, place_y, step_x, step_y, mirror = uniform(5, count, images.device)
+    x = centre(place_x, step_x, width, images.shape[3])
+    y = centre(place_y, step_y, height, images.shape[2])
+    if flip:
+        width = torch.where(mirror < 0.5, -width, width)
+    zero = torch.zeros_like(area)
+    affine = torch.stack([width, zero, x, zero, height, y], 1).view(-1, 2, 3)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
 def grey(images: Tensor) -> Tensor:
-    return images if images.shape[1] == 1 else 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+    """The (B, 1, H, W) luma."""
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 def rotate_hue(images: Tensor, turns: Tensor) -> Tensor:
-    """Rotate colours about the grey axis. A third of a turn takes red to green, as in HSV."""
-    angle, across = 2 * math.pi * turns, (images.roll(1, 1) - images.roll(-1, 1)) / math.sqrt(3)
-    return images.mean(1, keepdim=True).lerp(images, angle.cos()) + angle.sin() * across
+    """Rotate colours about the grey axis (Rodrigues' formula). A third of a turn takes red to green, as in HSV."""
+    angle = 2 * math.pi * turns
+    along = images.mean(1, keepdim=True)
+    across = (images.roll(1, 1) - images.roll(-1, 1)) / math.sqrt(3)  # the cross product of the axis and the colour
+    return along.lerp(images, angle.cos()) + angle.sin() * across
 
 
 def jitter(images: Tensor, count: int) -> Tensor:
     """Brightness, contrast, saturation and hue for four images in five, in an order that is drawn for the batch."""
-    draws = uniform(5, count, images.device)[..., None, None, None]
-    brightness, contrast, saturation, hue = (2 * draws[1:] - 1) * (draws[0] < 0.8)
+    draws = uniform(5, count, images.device)[..., None, None, None]  # (5, B, 1, 1, 1)
+    chosen = draws[0] < 0.8
+    brightness, contrast, saturation, hue = (2 * draws[1:] - 1) * chosen  # from -1 to 1, and 0 changes nothing
     changes = [
         lambda x: x * (1 + 0.4 * brightness),
         lambda x: x.lerp(grey(x).mean((2, 3), keepdim=True), 0.4 * contrast),
@@ -145,23 +186,31 @@ def jitter(images: Tensor, count: int) -> Tensor:
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
     """A Gaussian of its own (B,) sigma for each image, over a tenth of the side: rows, then columns."""
-    reach, planes = min(images.shape[2:]) // 20, images.flatten(0, 1)[None]  # each channel of each image is a group
-    offsets = torch.arange(-reach, reach + 1, device=images.device)
-    kernels = (-((offsets / sigma[:, None]) ** 2) / 2).softmax(1).repeat_interleave(images.shape[1], 0)
-    planes = F.conv2d(F.pad(planes, [reach] * 4, "reflect"), kernels[:, None, None, :], groups=len(kernels))
-    return F.conv2d(planes, kernels[:, None, :, None], groups=len(kernels)).reshape(images.shape)
+    _, channels, height, width = images.shape
+    radius = min(height, width) // 20
+    offsets = torch.arange(-radius, radius + 1, device=images.device)
+    distances = offsets / sigma[:, None]  # (B, 2 * radius + 1)
+    kernels = F.softmax(-distances.square() / 2, dim=1).repeat_interleave(channels, 0)
+    planes = images.flatten(0, 1)[None]  # (1, B * C, H, W): as a group of its own, each plane gets its own kernel
+    planes = F.pad(planes, [radius] * 4, "reflect")
+    planes = F.conv2d(planes, kernels[:, None, None, :], groups=len(kernels))
+    planes = F.conv2d(planes, kernels[:, None, :, None], groups=len(kernels))
+    return planes.reshape_as(images)
 
 
 def two_views(pixels: Tensor, count: int, least_area: float, args: Namespace) -> list[Tensor]:
     """The paper's views of (2, B, C, H, W) uint8 pixels. They differ in their chances of blur and of solarisation."""
     views = []
     for images, blur_chance, solarize_chance in zip(pixels / 255, (1.0, 0.1), (0.0, 0.2), strict=True):
-        images = jitter(random_crop(images, count, least_area, 0, args.flip), count)
-        greyed, blurred, solarized, sigma = uniform(4, count, images.device)[..., None, None, None]
-        images = torch.where(greyed < 0.2, grey(images), images)
+        images = random_crop(images, count, least_area, shift=0, flip=args.flip)
+        images = jitter(images, count)
+        grey_draw, blur_draw, solarize_draw, sigma_draw = uniform(4, count, images.device)[..., None, None, None]
+        images = torch.where(grey_draw < 0.2, grey(images), images)
         if args.blur:
-            images = torch.where(blurred < blur_chance, blur(images, 0.1 + 1.9 * sigma.flatten()), images)
-        views.append(torch.where((solarized < solarize_chance) & (images >= 0.5), 1 - images, images))
+            sigma = 0.1 + 1.9 * sigma_draw.flatten()
+            images = torch.where(blur_draw < blur_chance, blur(images, sigma), images)
+        inverted = (solarize_draw < solarize_chance) & (images >= 0.5)
+        views.append(torch.where(inverted, 1 - images, images))
     return views
 
 
@@ -171,61 +220,102 @@ def two_views(pixels: Tensor, count: int, least_area: float, args: Namespace) ->
 def knn_votes(queries: Tensor, bank: Tensor, labels: Tensor, classes: int, temperature: float = 0.07) -> Tensor:
     """The 20 nearest of (N, D) unit vectors vote for their labels with weight exp(cosine / temperature)."""
     cosines, nearest = (queries @ bank.T).topk(min(20, len(bank)))
-    return queries.new_zeros(len(queries), classes).scatter_add_(1, labels[nearest], (cosines / temperature).exp())
+    weights = (cosines / temperature).exp()
+    votes = queries.new_zeros(len(queries), classes)
+    return votes.scatter_add_(1, labels[nearest], weights)
 
 
 def collapse_metrics(mean: Tensor, moment: Tensor) -> dict[str, float]:
     """From the (D,) mean and (D, D) second moment of unit features. Collapse takes the spread to 0, the rank to 1."""
-    spread = (moment.diag() - mean.square()).clamp(min=0).sqrt().mean() * math.sqrt(len(mean))
+    variances = (moment.diag() - mean.square()).clamp(min=0)
+    spread = variances.sqrt().mean() * math.sqrt(len(mean))  # 1 if they cover the sphere evenly
     singular = torch.linalg.eigvalsh(moment).clamp(min=1e-30).sqrt()
-    rank = torch.special.entr(singular / singular.sum()).sum().exp()
-    return {"feature_std": spread.item(), "effective_rank": rank.item()}
+    entropy = torch.special.entr(singular / singular.sum()).sum()
+    return {"feature_std": spread.item(), "effective_rank": entropy.exp().item()}
 
 
 @torch.no_grad()
-def embed(model: BYOL, images: "Images", batches: list[Tensor], args: Namespace) -> Tensor:
-    device = next(model.eval().parameters()).device
-    features = [model.encoder(standardize(pixels / 255)) for pixels in load(images, batches, args.workers, device)]
-    return torch.cat([torch.zeros(0, model.features, device=device), *features])
+def embed(model: BYOL, images: "Images", batches: Iterable[Tensor], args: Namespace) -> Tensor:
+    """The encoder's features of these batches of indices, a row for each image."""
+    model.eval()
+    device = next(model.parameters()).device
+    features = [torch.zeros(0, model.features, device=device)]  # for a rank that gets no image
+    for pixels in load(images, batches, args.workers, device):
+        features.append(model.encoder(standardize(pixels / 255)))
+    return torch.cat(features)
+
+
+def embed_bank(model: BYOL, train: "Images", banked: Tensor, args: Namespace) -> Tensor:
+    """The (N, D) unit features of these training images. The ranks share the work."""
+    batches = filter(len, common.shard(banked).split(train.batch_size))
+    features = embed(model, train, batches, args)
+    return F.normalize(common.gather(features, len(banked)))  # each rank searches the whole bank
+
+
+def neighbour_grid(model: BYOL, images: "Images", train: "Images", bank: Tensor, args: Namespace) -> Tensor:
+    """In each row an image, and then its nearest neighbours in the bank."""
+    shown = images.spaced(10)
+    similarities = embed(model, images, [shown], args) @ bank.T
+    nearest = similarities.topk(min(8, len(bank))).indices.cpu()
+    neighbours = torch.stack([train[row] for row in train.spaced(BANK)[nearest]])
+    rows = torch.cat([images[shown][:, None], neighbours], 1)  # (10, 1 + 8, C, H, W) at most
+    return torchvision.utils.make_grid(rows.flatten(0, 1) / 255, nrow=rows.shape[1])
 
 
 @torch.no_grad()
 def evaluate(model: BYOL, images: "Images", train: "Images", args: Namespace) -> tuple[dict, Tensor]:
     """The metrics, and a picture of some images with their nearest neighbours among the training images."""
-    for buffer in model.eval().buffers():
+    model.eval()
+    for buffer in model.buffers():
         dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
-    banked = torch.arange(0, len(train), math.ceil(len(train) / BANK))
-    bank = embed(model, train, [b for b in common.shard(banked).split(train.batch_size) if len(b)], args)
-    bank, device, means = F.normalize(common.gather(bank, len(banked))), bank.device, common.Means()
-    if labelled := is_labelled(images) and is_labelled(train) and images is not train:
-        # kNN has no trained part, so it works with any classes. The probe knows only those of the run.
-        known = Namespace(data=args.data, classes=class_names({"train": train, "val": images}))
-        known.classes = args.classes if (probed := set(known.classes) <= set(args.classes)) else known.classes
-        labels, bank_labels = class_numbers(images, known).to(device), class_numbers(train, known)[banked].to(device)
-    moments = torch.zeros(1 + bank.shape[1], bank.shape[1], dtype=torch.float64, device=device)
+    banked = train.spaced(BANK)
+    bank = embed_bank(model, train, banked, args)
+    device = bank.device
+    classes = knn_classes(images, train, args)
+    if classes:
+        numbering = Namespace(data=args.data, classes=classes)
+        labels = class_numbers(images, numbering).to(device)
+        bank_labels = class_numbers(train, numbering)[banked].to(device)
+
+    means = common.Means()
+    moments = bank.new_zeros(1 + model.features, model.features, dtype=torch.float64)
     # Whole batches are seeded by their start and then sharded, so the views do not depend on the processes.
-    batches = [batch for batch in torch.arange(len(images)).split(images.batch_size) if len(batch) > RANK]
-    for batch, pixels in zip(batches, load(images, map(common.shard, batches), args.workers, device), strict=True):
-        common.seed_step("views", int(batch[0]))
-        views = two_views(pixels.expand(2, *pixels.shape), len(batch), args.crop, args)
+    batches = [batch for batch in images.in_order() if len(batch) > RANK]
+    own_pixels = load(images, map(common.shard, batches), args.workers, device)
+    for batch, pixels in zip(batches, own_pixels, strict=True):
         features = model.encoder(standardize(pixels / 255))
         unit = F.normalize(features)
-        moments += F.pad(unit, (1, 0), value=1).double().T @ unit.double()  # the sum, above the sum of outer products
-        if labelled:
-            truth, votes = labels[common.shard(batch)], knn_votes(unit, bank, bank_labels, len(known.classes))
-            means.add(len(unit), knn_top1=(votes.argmax(1) == truth).double().mean())
-        if labelled and probed:
-            hits = (model.probe(features).topk(min(5, len(args.classes))).indices == truth[:, None]).double()
-            means.add(len(unit), probe_top1=hits[:, 0].mean(), probe_top5=hits.sum(1).mean())
-        means.add(len(unit), loss=model(*views)[0])
-    dist.all_reduce(moments)
-    metrics = means.result() | collapse_metrics(moments[0] / len(images), moments[1:] / len(images))
+        padded = F.pad(unit, (1, 0), value=1)  # (B, 1 + D): a column of ones makes row 0 of `moments` the plain sum
+        moments += padded.double().T @ unit.double()
+        if classes:
+            truth = labels[common.shard(batch)]
+            predicted = knn_votes(unit, bank, bank_labels, len(classes)).argmax(1)
+            means.add(len(pixels), knn_top1=(predicted == truth).double().mean())
+            if classes == args.classes:  # the probe knows only those of the run
+                ranked = model.probe(features).topk(min(5, len(classes))).indices
+                hits = (ranked == truth[:, None]).double()
+                means.add(len(pixels), probe_top1=hits[:, 0].mean(), probe_top5=hits.sum(1).mean())
+        common.seed_step("views", int(batch[0]))
+        views = two_views(pixels.expand(2, *pixels.shape), len(batch), args.crop, args)
+        loss, _ = model(*views)
+        means.add(len(pixels), loss=loss)
+
+    dist.all_reduce(moments)  # the spread and the effective rank of a whole split are no means of those of its parts
+    moments /= len(images)
+    metrics = means.result() | collapse_metrics(moments[0], moments[1:])
     if len(images) >= 10 and (metrics["feature_std"] < 0.1 or metrics["effective_rank"] < 2):
         common.remark("warning: the features have collapsed, so all images look alike: lower --lr or raise --momentum")
-    shown = torch.arange(0, len(images), math.ceil(len(images) / 10))
-    nearest = (embed(model, images, [shown], args) @ bank.T).topk(min(8, len(bank))).indices.cpu()
-    rows = torch.cat([images[shown][:, None], torch.stack([train[banked[row]] for row in nearest])], 1)
-    return metrics, torchvision.utils.make_grid(rows.flatten(0, 1) / 255, nrow=rows.shape[1])
+    return metrics, neighbour_grid(model, images, train, bank, args)
+
+
+def validate(model: BYOL, data: "Splits", run: common.RunFolder) -> None:
+    """Draw a picture, log a val row, and keep the best weights."""
+    if "val" in data:
+        metrics, neighbours = evaluate(model, data["val"], data["train"], run.args)
+        run.picture("neighbours", neighbours)
+        is_best = run.log_val(metrics)
+        if is_best:
+            run.save("best.pt")
 
 
 # ---- Training ----
@@ -233,132 +323,187 @@ def evaluate(model: BYOL, images: "Images", train: "Images", args: Namespace) ->
 
 def build_model(args: Namespace, device: torch.device) -> BYOL:
     common.seed_step(args.seed, 0)
-    model: Any = BYOL(*build_encoder(args), args.hidden, args.projection, len(args.classes))
+    encoder, features = build_encoder(args)
+    model: Any = BYOL(encoder, features, args.hidden, args.projection, len(args.classes))
     if device.type == "cuda":  # SyncBatchNorm does not run on CPUs, where each rank normalises its own samples
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     return model.to(device, memory_format=torch.channels_last)
 
 
+def build_online_optimizer(model: BYOL, args: Namespace) -> torch.optim.Optimizer:
+    """For every trained weight but the probe's. A group's `boost` multiplies its learning rate."""
+    weights = [weight for name, weight in model.named_parameters() if not name.startswith(("predictor.", "probe."))]
+    groups = decay_groups(weights, args.weight_decay)
+    for group in decay_groups(model.predictor.parameters(), args.weight_decay):
+        groups.append(group | {"boost": PREDICTOR_BOOST})
+    kind = Muon if args.optimizer == "muon" else LARS
+    return kind(groups, args.lr)
+
+
+def distribute(live: BYOL, args: Namespace, device: torch.device) -> Any:
+    """The module that a training step calls: `live` under DDP."""
+    live.eval()  # or the blank images below would enter BatchNorm's statistics
+    wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    blank = torch.zeros(1, *image_shape(args), device=device)
+    loss, logits = wrapped(blank, blank)
+    (loss + logits.sum()).backward()
+    return torch.compile(wrapped) if args.compile else wrapped
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
+    rise = step / (0.05 * steps)
+    fall = 2 * (steps - step + 1) / steps
+    return min(rise, 1, fall)
+
+
 def train(args: Namespace, device: torch.device) -> None:
     data = open_experiment(args, device)
-    count, labels = len(data["train"]), class_numbers(data["train"], args).to(device) if args.classes else None
-    live = build_model(args, device).eval()
+    labels = class_numbers(data["train"], args).to(device) if args.classes else None
+    live = build_model(args, device)  # the weights that are trained
     model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
-    trained = {name: weight for name, weight in live.named_parameters() if weight.requires_grad}
-    online = [weight for name, weight in trained.items() if not name.startswith(("predictor.", "probe."))]
-    predictor = [*live.predictor.parameters()]
-    boosted = [group | {"boost": PREDICTOR_BOOST} for group in decay_groups(predictor, args.weight_decay)]
-    optimizer = (Muon if args.optimizer == "muon" else LARS)(decay_groups(online, args.weight_decay) + boosted, args.lr)
+    ddp_model = distribute(live, args, device)
+    optimizer = build_online_optimizer(live, args)
     probe_optimizer = torch.optim.AdamW([{"params": live.probe.parameters()}], PROBE_LR, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(live, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    loss, logits = ddp_model(*torch.zeros(2, 1, *image_shape(args), device=device))
-    (loss + logits.sum()).backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    parts = {"model": model, "live": live, "optimizer": optimizer, "probe_optimizer": probe_optimizer, "scaler": scaler}
-    run = common.Run(args, fingerprint(data), "knn_top1", **parts)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+    # Clipping the probe with the rest would let labels set the encoder's step size.
+    clipped = [weight for name, weight in live.named_parameters() if not name.startswith("probe.")]
+
+    run = common.RunFolder(args, fingerprint(data), best="knn_top1")
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, live=live, optimizer=optimizer, probe_optimizer=probe_optimizer, scaler=scaler)
     if args.init and run.step == 0:
-        saved = common.load_checkpoint(args.init)  # of ours, or a torchvision state dict
-        weights = saved["model"] if "script" in saved else {f"encoder.{name}": value for name, value in saved.items()}
-        fresh = common.take_weights(live, weights, args.init)
-        if any(name.startswith("encoder") for name in fresh):
-            raise UserError(f"{args.init} does not fit this encoder: give its own --model, --width and --image-size")
-        if any(name.startswith("target") for name in fresh):  # as from a classifier, which has none
-            live.update_target(0)
+        take_pretrained(live, args.init)
         model.load_state_dict(live.state_dict())
-    batches, least_area = training_batches(data["train"], args, run.step + 1, 2, device)
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, data, run)
 
-    for stretch in run.stretches():
+    steps = range(run.step + 1, args.steps + 1)
+    batches, least_area = training_batches(data["train"], args, steps.start, views=2, device=device)
+    order = batch_order(data["train"], steps, args)  # which images those are, to look up their labels
+    for step in steps:
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        first, second = two_views(next(batches), args.batch_size, least_area, args)
+        if step == 1:
+            shown = torch.cat([first[:12], second[:12]])
+            run.picture("views", torchvision.utils.make_grid(shown, len(shown) // 2))
+
+        common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
         live.train()
-        for step in stretch:
-            common.seed_step(args.seed, step)
-            first, second = two_views(next(batches), args.batch_size, least_area, args)
-            common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
+        live.zero_grad()
+        with autocast:
+            loss, logits = ddp_model(first, second)
+        terms = {"loss": loss}
+        if labels is not None:
+            indices = next(order).to(device, non_blocking=True)
+            terms["probe_loss"] = F.cross_entropy(logits, labels[indices])
+        share = len(first) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
+        scaler.scale(sum(terms.values()) * share).backward()
 
-            live.zero_grad()
-            with autocast:
-                loss, logits = ddp_model(first, second)
-            losses = {"loss": loss}
-            if labels is not None:
-                indices = common.batch_indices(count, args.batch_size, args.seed, step).to(device, non_blocking=True)
-                losses["probe_loss"] = F.cross_entropy(logits, labels[indices])
-            # Ranks may differ in size, and DDP averages over them.
-            scaler.scale(sum(losses.values()) * (len(first) * WORLD / args.batch_size)).backward()
-            scaler.unscale_(optimizer)
-            # Clipping the probe with the rest would let labels set the encoder's step size.
-            grad_norm = nn.utils.clip_grad_norm_(online + predictor, args.clip or math.inf, foreach=True)
-            lr = args.lr * schedule(step, args.steps)
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group.get("boost", 1)
-            scaler.step(optimizer)
-            if labels is not None:
-                probe_optimizer.param_groups[0]["lr"] = PROBE_LR * schedule(step, args.steps)
-                scaler.step(probe_optimizer)
-            scaler.update()
-            live.update_target(tau := target_momentum(step - 1, args.steps, args.momentum))
-            if args.ema:  # a short memory at first, or the random start would linger in the average
-                update_average(model, live, min(args.ema, step / (step + 9)))
-            if step == 1:
-                run.picture("views", torchvision.utils.make_grid(torch.cat([first[:12], second[:12]]), len(first[:12])))
-            run.end_step(step, lr, **losses, grad_norm=grad_norm, tau=tau)
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(clipped, args.clip or math.inf, foreach=True)
+        lr = args.lr * schedule(step, args.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("boost", 1)
+        scaler.step(optimizer)
+        if labels is not None:
+            probe_optimizer.param_groups[0]["lr"] = PROBE_LR * schedule(step, args.steps)
+            scaler.step(probe_optimizer)
+        scaler.update()
+        tau = target_momentum(step - 1, args.steps, args.momentum)
+        live.update_target(tau)
+        if args.ema:  # a short memory at first, or the random start would linger in the average
+            update_average(model, live, min(args.ema, step / (step + 9)))
+        run.means.add(len(first), **terms, grad_norm=grad_norm, tau=tau)
 
-        if "val" in data:
-            metrics, neighbours = evaluate(model, data["val"], data["train"], args)
-            run.picture("neighbours", neighbours)
-            run.log("val", metrics)
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, data, run)
+
     if "test" in data:
-        run.log("test", evaluate(model, data["test"], data["train"], args)[0])
-    run.finish("--embed IMAGES --to embeddings.npz")
+        metrics, _ = evaluate(model, data["test"], data["train"], args)
+        run.log_row("test", metrics)
+    run.finish("--embed IMAGES --to embeddings.npz")  # saves last.pt as finished
 
 
-# ---- Encoders and optimisers ----
+# ---- Encoders (--model) ----
 
 
 def small_encoder(width: int) -> nn.Sequential:
     """Three stages, each at half the side and twice the width of the one before, and a global average."""
-    # The first stage pools, since a stride would lose fine texture there.
-    layers: list[nn.Module] = [nn.Conv2d(3, width, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
-    for inputs, outputs, stride in [(1, 1, 1), (1, 2, 2), (2, 2, 1), (2, 4, 2), (4, 4, 1)]:
-        layers += [nn.BatchNorm2d(inputs * width), nn.SiLU()]
-        layers += [nn.Conv2d(inputs * width, outputs * width, 3, stride, padding=1, bias=False)]
-    return nn.Sequential(*layers, nn.BatchNorm2d(4 * width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    layers = nn.Sequential(
+        nn.Conv2d(3, width, 3, padding=1, bias=False),
+        nn.MaxPool2d(2, ceil_mode=True),  # a stride would lose fine texture here
+    )
+    for stride in (1, 2, 1, 2, 1):
+        layers.append(nn.BatchNorm2d(width))
+        layers.append(nn.SiLU())
+        layers.append(nn.Conv2d(width, stride * width, 3, stride, padding=1, bias=False))
+        width *= stride
+    return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
 def torchvision_encoder(name: str, side: int, small_stem: bool) -> nn.Module:
     """A torchvision classifier without its last layer. A small stem keeps the detail that small images cannot spare."""
-    options = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
-    model = torchvision.models.get_model(name, **({"image_size": side} if name.startswith("vit") else options))
-    layers = [(path, layer) for path, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    model.set_submodule(layers[-1][0], nn.Identity())
-    path, stem = layers[0]
+    options: dict = {}
+    if name.startswith("vit"):
+        options = {"image_size": side}
+    elif name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    model = torchvision.models.get_model(name, **options)
+    modules = dict(model.named_modules())
+    paths = [path for path in modules if isinstance(modules[path], nn.Conv2d | nn.Linear)]
+    model.set_submodule(paths[-1], nn.Identity())
+    stem = modules[paths[0]]
     if small_stem and isinstance(stem, nn.Conv2d) and stem.stride[0] in (2, 4):
-        stride, bias = stem.stride[0] // 2, stem.bias is not None
-        model.set_submodule(path, nn.Conv2d(3, stem.out_channels, 3, stride, padding=1, bias=bias))
-        for pool in {"maxpool", "features.pool0"} & dict(model.named_modules()).keys():
-            model.set_submodule(pool, nn.Identity())
+        stem = nn.Conv2d(3, stem.out_channels, 3, stem.stride[0] // 2, padding=1, bias=stem.bias is not None)
+        model.set_submodule(paths[0], stem)
+        for pool in ("maxpool", "features.pool0"):
+            if pool in modules:
+                model.set_submodule(pool, nn.Identity())
     return model
 
 
 def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
     """The encoder of --model, and the number of features that it gives."""
-    if args.model not in (names := ["small", *torchvision.models.list_models(torchvision.models)]):
+    names = ["small", *torchvision.models.list_models(torchvision.models)]
+    if args.model not in names:
         raise UserError(f"there is no --model {args.model}: choose from {', '.join(names)}")
     _, height, width = image_shape(args)
     blank = torch.zeros(1, 3, height, width).to(memory_format=torch.channels_last)  # as training inputs are
     if args.model == "small":
-        return (small := small_encoder(args.width)), small.eval()(blank).shape[1]
+        small = small_encoder(args.width).eval()
+        return small, small(blank).shape[1]
     try:
-        return (encoder := torchvision_encoder(args.model, height, args.small_stem)), encoder.eval()(blank).shape[1]
+        encoder = torchvision_encoder(args.model, height, args.small_stem).eval()
+        return encoder, encoder(blank).shape[1]
     except (RuntimeError, AssertionError):
         raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
 
 
 def standardize(images: Tensor) -> Tensor:
     """ImageNet's channel statistics, which pretrained weights expect. Grey is repeated three times."""
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).to(images.device, non_blocking=True)
-    return ((images.permute(0, 2, 3, 1) - mean) / std).contiguous().permute(0, 3, 1, 2)  # channels last
+    statistics = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    mean, std = statistics.to(images.device, non_blocking=True)
+    pixels = (images.movedim(1, 3) - mean) / std  # (B, H, W, 3)
+    return pixels.contiguous().movedim(3, 1)  # (B, 3, H, W), with the channels last in memory
+
+
+# ---- Optimisers (--optimizer) ----
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
@@ -403,14 +548,20 @@ class LARS(torch.optim.SGD):
 
     def __init__(self, groups: Any, lr: float) -> None:
         # SGD's own weight decay would come after the scaling, so it goes by another name. LARS has no boost.
-        super().__init__([{"params": g["params"], "decay": g["weight_decay"]} for g in groups], lr, momentum=0.9)
+        groups = [{"params": group["params"], "decay": group["weight_decay"]} for group in groups]
+        super().__init__(groups, lr, momentum=0.9)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in (w for w in group["params"] if w.ndim > 1 and w.grad is not None):  # no biases or scales
-                own, update = weight.norm(), weight.grad.add_(weight, alpha=group["decay"]).norm()
-                weight.grad.mul_(torch.where((own > 0) & (update > 0), 0.001 * own / update, 1))
+            for weight in group["params"]:
+                if weight.ndim <= 1 or weight.grad is None:  # biases and normalisation scales get plain SGD
+                    continue
+                weight.grad.add_(weight, alpha=group["decay"])
+                weight_norm = weight.norm()
+                grad_norm = weight.grad.norm()
+                trust_ratio = 0.001 * weight_norm / grad_norm
+                weight.grad *= torch.where((weight_norm > 0) & (grad_norm > 0), trust_ratio, 1)
         super().step()
 
 
@@ -423,17 +574,7 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
-    rise = step / (0.05 * steps)
-    fall = 2 * (steps - step + 1) / steps
-    return min(rise, 1, fall)
+# ---- Weight averaging (--ema) and pretrained weights (--init) ----
 
 
 @torch.no_grad()
@@ -447,13 +588,34 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
             mean.copy_(values[name])
 
 
+def take_pretrained(model: BYOL, file: str) -> None:
+    """From a checkpoint of ours, or a torchvision state dict. The encoder must fit."""
+    saved = common.load_checkpoint(file)
+    weights = saved["model"] if "script" in saved else {f"encoder.{name}": value for name, value in saved.items()}
+    fresh = common.take_weights(model, weights, file)
+    if any(name.startswith("encoder") for name in fresh):
+        raise UserError(f"{file} does not fit this encoder: give its own --model, --width and --image-size")
+    if any(name.startswith("target") for name in fresh):  # as from a classifier, which has none
+        model.update_target(0)  # a plain copy
+
+
+def has_small_stem(file: str) -> bool | None:
+    """Weights bring their own stem, which in a stock ResNet is 7 x 7. None if a checkpoint of ours does not say."""
+    saved = common.load_checkpoint(file)
+    if "script" in saved:
+        return saved["args"].get("small_stem")
+    is_resnet = "layer1.0.conv1.weight" in saved
+    return is_resnet and saved["conv1.weight"].shape[-1] == 3
+
+
 # ---- Use ----
 
 
 def use(model: BYOL, args: Namespace) -> None:
-    images = open_inputs(Path(args.embed), args)
-    features = embed(model, images, list(torch.arange(len(images)).split(images.batch_size)), args)
-    write_arrays(Path(args.to), Path(args.embed), embeddings=features.cpu().numpy(), files=images.keys.astype(str))
+    source = Path(args.embed)
+    images = open_inputs(source, args)
+    features = embed(model, images, images.in_order(), args)
+    write_arrays(Path(args.to), source, embeddings=features.cpu().numpy(), files=images.names)
 
 
 def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
@@ -465,27 +627,29 @@ def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
     common.remark(f"wrote {file}: " + ", ".join(f"{name} {np.shape(arrays[name])}" for name in arrays))
 
 
-# ---- Data ----
+# ---- Crops of photographs ----
 
 
-@dataclass
 class Crops(Dataset):
     """Random resized crops of original photographs. A seed and B indices give (views, B, C, H, W) uint8."""
 
-    images: "Images"
-    least_area: float
-    views: int
+    def __init__(self, images: "Images", least_area: float, views: int) -> None:
+        self.images = images
+        self.least_area = least_area
+        self.views = views
 
     def __getitem__(self, job: tuple[int, Tensor]) -> Tensor:
-        (seed, indices), (channels, *size), crops = job, self.images.shape, []
+        seed, indices = job
+        channels, *size = self.images.shape
         crop = torchvision.transforms.RandomResizedCrop(size, (self.least_area, 1))
-        with torch.random.fork_rng([]):
+        least_side = round(max(size) / math.sqrt(self.least_area))  # at which the smallest crop still has full detail
+        crops = []
+        with torch.random.fork_rng([]):  # without workers, the seeding would disturb the training step's draws
             for index in indices.tolist():
                 torch.default_generator.manual_seed(common.hash32(seed, index))
-                picture = self.images.picture(index, round(max(size) / math.sqrt(self.least_area)))
-                picture = picture.convert("L" if channels == 1 else "RGB")
+                picture = self.images.picture(index, least_side).convert("L" if channels == 1 else "RGB")
                 crops.append([np.atleast_3d(crop(picture)) for _ in range(self.views)])
-        return torch.from_numpy(np.array(crops)).permute(1, 0, 4, 2, 3)
+        return torch.from_numpy(np.array(crops)).permute(1, 0, 4, 2, 3)  # from (B, views, H, W, C)
 
 
 def training_batches(
@@ -493,11 +657,17 @@ def training_batches(
 ) -> tuple[Iterator[Tensor], float]:
     """The (views, B, C, H, W) batches from step `first` on, and the least area of the crop that is left to do."""
     steps = range(first, args.steps + 1)
-    order = (common.batch_indices(len(images), args.batch_size, args.seed, step) for step in steps)
+    order = batch_order(images, steps, args)
     if images.held is None and args.crop < 1 and max(images.shape) >= 64:
-        jobs = zip((common.hash32(args.seed, step) for step in steps), order, strict=True)
+        # Streamed photographs are cropped as they are decoded, while they still have their detail and their edges.
+        seeds = (common.hash32(args.seed, step) for step in steps)
+        jobs = zip(seeds, order, strict=True)
         return load(Crops(images, args.crop, views), jobs, args.workers, device), 1
-    return (pixels.expand(views, *pixels.shape) for pixels in load(images, order, args.workers, device)), args.crop
+    batches = load(images, order, args.workers, device)
+    return (pixels.expand(views, *pixels.shape) for pixels in batches), args.crop
+
+
+# ---- Labels ----
 
 
 def class_names(data: "Splits") -> list[str]:
@@ -525,36 +695,21 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
 
 def is_labelled(images: "Images") -> bool:
     """Loose images, or a single sub-folder, are no labels."""
-    return images.labels is not None and "" not in (names := set(images.labels)) and len(names) > 1
+    if images.labels is None:
+        return False
+    names = set(images.labels)
+    return "" not in names and len(names) > 1
 
 
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Also chooses each setting that was left as None to suit it."""
-    data = open_data(args, device, PHOTO_SIZE if args.model == "small" else 224)
-    side, classes = max(image_shape(args)[1:]), class_names(data) if is_labelled(data["train"]) else []
-    if not classes:
-        common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
-    if args.init and "small_stem" not in args:  # weights bring their own stem, which in a stock ResNet is 7 x 7
-        saved = common.load_checkpoint(args.init)
-        small_resnet = "layer1.0.conv1.weight" in saved and saved["conv1.weight"].shape[-1] == 3
-        args.small_stem = saved["args"].get("small_stem") if "script" in saved else small_resnet
-    defaults = {
-        "steps": run_length(args, len(data["train"])),
-        "classes": classes,
-        "small_stem": side <= 64,
-        "lr": RECIPES[args.optimizer][0],
-        "weight_decay": RECIPES[args.optimizer][1],
-        "flip": args.data not in ("glyphs", "mnist"),
-        "blur": side >= 64,
-    }
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name, None) is None})
-    for images in data.values():
-        if args.classes and is_labelled(images):
-            class_numbers(images, args)  # fail now rather than in the last evaluation
-    return data
+def knn_classes(images: "Images", train: "Images", args: Namespace) -> list[str]:
+    """The run's classes if they cover the data. Else the data's own, since kNN has no trained part. Empty: no kNN."""
+    if images is train or not is_labelled(images) or not is_labelled(train):
+        return []
+    classes = class_names({"train": train, "val": images})
+    return args.classes if set(classes) <= set(args.classes) else classes
 
 
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -623,24 +778,59 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses the settings that depend on it or on --init: `args` does not change after this."""
+    if args.batch_size < 2 * WORLD:
+        raise UserError(f"--batch-size must be at least {2 * WORLD}: BatchNorm needs two images a process")
+    photo_size = PHOTO_SIZE if args.model == "small" else 224
+    data = open_data(args, device, photo_size)  # sets args.channels and args.image_size
+    side = max(image_shape(args)[1:])
+    classes = class_names(data) if is_labelled(data["train"]) else []
+    if not classes:
+        common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
+    if args.init and "small_stem" not in args:  # a resumed run has it already
+        args.small_stem = has_small_stem(args.init)
+    lr, weight_decay = RECIPES[args.optimizer]
+    defaults = {
+        "steps": run_length(args, len(data["train"])),
+        "classes": classes,
+        "small_stem": side <= 64,
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "flip": args.data not in ("glyphs", "mnist"),
+        "blur": side >= 64,
+    }
+    for name, value in defaults.items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    for images in data.values():
+        if args.classes and is_labelled(images):
+            class_numbers(images, args)  # fail now rather than in the last evaluation
+    return data
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.embed):
-            if args.batch_size < 2 * WORLD:
-                raise UserError(f"--batch-size must be at least {2 * WORLD}: BatchNorm needs two images a process")
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
             data = open_data(args, device)
-            split = next((s for s in ("test", "val") if s in data), "train")
+            split = scored_split(data)
             metrics, _ = evaluate(model, data[split], data["train"], args)
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif RANK == 0:
             use(model, args)
 
