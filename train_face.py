@@ -10,6 +10,7 @@ SphereFace-R (2109.05565), SphereFace2 (2108.01513) and AdaFace (2204.00964); Pa
     python train_face.py --checkpoint runs/faces/best.pt --verify a.jpg b.jpg
 
 Shapes: B images, C channels, H x W pixels, embeddings of width D, K people, P pairs. Pixels are 0 to 1.
+The method ends with `train`. After it come Muon, Partial FC, the uses, the lists, the flags and the data.
 """
 
 import codecs
@@ -20,8 +21,8 @@ import math
 import os
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import to_pil_image
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import common
 from common import RANK, WORLD, UserError
@@ -45,216 +46,27 @@ STEPS = 1200  # the default length, unless EPOCHS are over sooner
 EPOCHS = 60
 PHOTO_SIZE = 56  # the small model's default --image-size for anything over 64 pixels; the others have 112
 
-# ---- Heads ----
+# ---- Model ----
 
-
-class Recipe(NamedTuple):
-    scale: float
-    margin: float = 0
-    weight: float = 1  # of the loss
-    detached: bool = False  # whether only the value has the margin, while the slope in the cosine stays 1
-
-
-HEADS = {  # as published
-    "softmax": Recipe(1),
-    "normface": Recipe(30),
-    "cosface": Recipe(64, 0.35),
-    "arcface": Recipe(64, 0.5),
-    "sphereface": Recipe(30, 1.5, detached=True),
-    "sphereface-r1": Recipe(30, 1.5, 50 / 30, detached=True),
-    "sphereface-r2": Recipe(60, 1.4, 50 / 60, detached=True),
-    "sphereface2": Recipe(40, 0.4, 10 / 40, detached=True),
-    "adaface": Recipe(64, 0.4),
+MODELS = {  # the number of blocks in each stage
+    "small": (),
+    "sfnet4": (0, 0, 0, 0),
+    "sfnet10": (0, 1, 2, 0),
+    "sfnet20": (1, 2, 4, 1),
+    "sfnet36": (2, 4, 8, 2),
+    "sfnet64": (3, 8, 16, 3),
+    "iresnet18": (2, 2, 2, 2),
+    "iresnet34": (3, 4, 6, 3),
+    "iresnet50": (3, 4, 14, 3),
+    "iresnet100": (3, 13, 30, 3),
 }
-ALPHA = 0.7  # SphereFace2's weight of the true person against all others
-
-
-def with_margin(head: str, true: Tensor, others: Tensor, m: float, quality: Tensor) -> tuple[Tensor, Tensor]:
-    """What each head makes of the (B, 1) cosines with the true person's centre and the (B, K) with everyone's.
-
-    With --partial-fc a rank knows `true` only for its own people, so the second result must not depend on it.
-    """
-    match head:
-        case "normface":
-            return true, others
-        case "cosface":
-            return true - m, others
-        case "arcface":
-            return (angle(true) + m).clamp(max=math.pi).cos(), others
-        case "sphereface":  # cos(m * angle), continued so that it keeps falling
-            turns = (m * angle(true) / math.pi).floor()
-            return (-1) ** turns * (m * angle(true)).cos() - 2 * turns, others
-        case "sphereface-r1":
-            return (m * angle(true)).clamp(max=math.pi).cos(), others
-        case "sphereface-r2":
-            return true, (angle(others) / m).cos()
-        case "sphereface2":  # 2 * ((c + 1) / 2)^3 - 1, which spreads the cosines out
-            return (true + 1) ** 3 / 4 - 1 - m, (others + 1) ** 3 / 4 - 1 + m
-        case "adaface":  # ArcFace at quality -1, CosFace at 0
-            return (angle(true) - m * quality).clamp(1e-3, math.pi - 1e-3).cos() - m * (1 + quality), others
-    raise NotImplementedError(head)
-
-
-def angle(cosines: Tensor) -> Tensor:
-    return cosines.clamp(-1 + 1e-5, 1 - 1e-5).acos()  # whose slope is infinite at the ends
-
-
-def balanced_bias(people: int, scale: float, margin: float) -> float:
-    """The bias of SphereFace2 whose gradient is zero while all cosines are."""
-    z, true, other = ALPHA / ((1 - ALPHA) * (people - 1)), scale * (-0.75 - margin), scale * (-0.75 + margin)
-    root = math.sqrt((1 - z) ** 2 + 4 * z * math.exp(true - other))
-    return math.log(2 * z / (1 - z + root)) - other if z < 1 else math.log((root + z - 1) / 2) - true
-
-
-class Head(nn.Module):
-    """A centre for each of the people, of whom `counts` has the numbers of images. Every rank has all the centres."""
-
-    log_share: Tensor
-    length_moments: Tensor
-
-    def __init__(self, counts: Tensor, args: Namespace) -> None:
-        super().__init__()
-        self.args, self.recipe = args, HEADS[args.head]
-        self.centres = nn.Parameter(torch.empty(len(counts), args.embedding).normal_(std=args.embedding**-0.5))
-        if args.head == "softmax":
-            self.bias = nn.Parameter(torch.zeros(len(counts)))
-        if args.head == "sphereface2":
-            self.bias = nn.Parameter(torch.tensor(balanced_bias(len(counts), args.scale, args.margin)))
-        self.register_buffer("log_share", (counts.clamp(min=1) / counts.float().mean()).log(), persistent=False)
-        self.register_buffer("length_moments", torch.zeros(2))
-
-    def quality(self, lengths: Tensor) -> Tensor:
-        """AdaFace's guess at image quality, from -1 to 1: the global batch's lengths against their running moments."""
-        lengths = lengths.clamp(1e-3, 100)
-        weight = torch.where(self.length_moments[0] > 0, 0.01, 1.0)  # the first batch starts them
-        mean, std = self.length_moments.lerp_(torch.stack([lengths.mean(), lengths.std()]), weight)
-        return (0.333 * (lengths - mean) / (std + 1e-3)).clamp(-1, 1)[:, None]
-
-    def logits(self, embeddings: Tensor, is_true: Tensor, quality: Tensor, log_share: Tensor) -> Tensor:
-        """(B, K) logits, where `is_true` marks each image's person. --adjust asks more of those with few images."""
-        head, shift = self.args.head, self.args.adjust * log_share + getattr(self, "bias", 0)
-        if head == "softmax":
-            return F.linear(embeddings, self.centres, shift)
-        cosines = F.normalize(embeddings) @ self.centres.T / self.centres.norm(dim=1)
-        source = cosines.detach() if self.recipe.detached else cosines
-        true = source.gather(1, is_true.byte().argmax(1, keepdim=True))
-        values = torch.where(is_true, *with_margin(head, true, source, self.args.margin, quality))
-        values = cosines + (values - source) if self.recipe.detached else values
-        return torch.add(shift, values, alpha=self.args.scale)
-
-    def forward(self, embeddings: Tensor, labels: Tensor, all_lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """A term whose gradients, summed over the ranks, are those of the global mean loss; and the loss to log.
-
-        Embeddings and labels are this rank's, and `all_lengths` those of the global batch's embeddings. The head of
-        --partial-fc shares `logits`, but has its own form of this softmax.
-        """
-        is_true = labels[:, None] == torch.arange(len(self.centres), device=labels.device)
-        logits = self.logits(embeddings, is_true, common.shard(self.quality(all_lengths)), self.log_share)
-        if self.args.head == "sphereface2":  # K questions of yes or no, in place of one softmax
-            loss = torch.where(is_true, ALPHA * F.softplus(-logits), (1 - ALPHA) * F.softplus(logits)).sum(1).mean()
-        else:
-            loss = F.cross_entropy(logits, labels)
-        loss = loss * self.recipe.weight
-        return loss * len(labels) / len(all_lengths), loss
-
-    def average_gradients(self) -> Tensor:
-        """Average the ranks' gradients, as DDP does for the backbone, and return their norm."""
-        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
-        for gradient in gradients:
-            dist.all_reduce(gradient.div_(WORLD))
-        return nn.utils.get_total_norm(gradients)
-
-
-# ---- Partial FC ----
-
-
-class Gather(torch.autograd.Function):
-    """common.gather with a gradient: every rank's centres pull on every embedding, so the pulls are summed."""
-
-    @staticmethod
-    def forward(context: Any, rows: Tensor, count: int) -> Tensor:
-        return common.gather(rows, count)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        dist.all_reduce(gradient := gradient.clone(memory_format=torch.contiguous_format))
-        return common.shard(gradient), None
-
-
-class ShardedHead(Head):
-    """Each rank stores every WORLD-th centre, and scores the global batch against a sample of them.
-
-    `centres` and `momentum` are a window onto that sample, so an ordinary optimiser moves the sampled rows alone.
-    """
-
-    stored: Tensor
-    momentum: Tensor
-
-    def __init__(self, counts: Tensor, args: Namespace) -> None:
-        super().__init__(counts, args)
-        own = common.shard(self.centres.detach())
-        size = min(len(own), max(int(args.partial_fc * len(own)), args.batch_size))  # room for all of a batch's people
-        self.centres = nn.Parameter(own[:size].clone())
-        self.register_buffer("momentum", torch.zeros_like(self.centres))
-        self.register_buffer("stored", torch.stack([own, torch.zeros(()).expand_as(own)]))  # centres and momenta
-
-    def forward(self, embeddings: Tensor, labels: Tensor, all_lengths: Tensor) -> tuple[Tensor, Tensor]:
-        embeddings, labels = Gather.apply(embeddings, len(all_lengths)), common.gather(labels, len(all_lengths))
-        priority = torch.rand_like(self.log_share).index_fill(0, labels, 2)  # the batch's people, then others at random
-        self.rows = common.shard(priority).topk(len(self.centres), sorted=False).indices.sort().values
-        self.centres.data[:], self.momentum[:] = self.stored[:, self.rows]
-        people = self.rows * WORLD + RANK
-        is_true = labels[:, None] == people
-        logits = self.logits(embeddings, is_true, self.quality(all_lengths), self.log_share[people])
-        own_total, own_true = logits.logsumexp(1), (logits * is_true).sum(1)
-        totals, trues = common.gather(torch.stack([own_total, own_true])[None], WORLD).unbind(1)  # each (WORLD, B)
-        total, weight = totals.logsumexp(0), self.recipe.weight
-        # The slope of the first term in a logit is its probability under the softmax over all ranks.
-        return weight * ((own_total - total).exp() - own_true).mean(), weight * (total - trues.sum(0)).mean()
-
-    def average_gradients(self) -> Tensor:
-        assert self.centres.grad is not None  # and needs no sum, since no other rank has these centres
-        return common.gather(self.centres.grad.div_(WORLD).norm()[None], WORLD).norm()
-
-    def store_window(self, *_: Any) -> None:
-        self.stored[0, self.rows], self.stored[1, self.rows] = self.centres.detach(), self.momentum
-
-    def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
-        """All centres and momenta in the order of the people, gathered piece by piece into rank 0's main memory."""
-        people, size = len(self.log_share), 2**13
-        whole = torch.empty(2, people if RANK == 0 else 0, self.args.embedding)
-        for start in range(0, people, size * WORLD):
-            own = self.stored[:, start // WORLD :][:, :size].transpose(0, 1)
-            piece = common.gather(own, min(size * WORLD, people - start)).transpose(0, 1)
-            if RANK == 0:
-                whole[:, start : start + size * WORLD] = piece
-        return {"centres": whole[0], "momentum": whole[1], "length_moments": self.length_moments}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
-        self.stored[0], self.stored[1] = common.shard(state["centres"]), common.shard(state["momentum"])
-        self.length_moments.copy_(state["length_moments"])
-
-
-def build_head(counts: Tensor, args: Namespace, device: torch.device) -> tuple[Head, torch.optim.SGD]:
-    head = (ShardedHead if args.partial_fc else Head)(counts, args).to(device)
-    optimizer = torch.optim.SGD(decay_groups(head.parameters(), 5e-4), args.head_lr, momentum=0.9)
-    if isinstance(head, ShardedHead):
-        optimizer.state[head.centres]["momentum_buffer"] = head.momentum
-        optimizer.register_step_post_hook(head.store_window)
-    return head, optimizer
-
-
-# ---- Backbones ----
-
-MODELS = {"small": (), "sfnet4": (0, 0, 0, 0), "sfnet10": (0, 1, 2, 0), "sfnet20": (1, 2, 4, 1)}  # blocks of a stage
-MODELS |= {"sfnet36": (2, 4, 8, 2), "sfnet64": (3, 8, 16, 3), "iresnet18": (2, 2, 2, 2), "iresnet34": (3, 4, 6, 3)}
-MODELS |= {"iresnet50": (3, 4, 14, 3), "iresnet100": (3, 13, 30, 3)}
 
 
 class Shortcut(nn.Module):
     def __init__(self, *layers: nn.Module, skip: nn.Module | None = None) -> None:
         super().__init__()
-        self.layers, self.skip = nn.Sequential(*layers), skip or nn.Identity()
+        self.layers = nn.Sequential(*layers)
+        self.skip = skip or nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.skip(x) + self.layers(x)
@@ -267,8 +79,10 @@ def normed_conv(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> 
 def small_layers(width: int) -> Iterator[nn.Module]:
     inputs = 3
     for multiple, stride in [(1, 2), (2, 2), (4, 2), (4, 1), (8, 2)]:
-        yield from (normed_conv(inputs, multiple * width, stride), nn.SiLU())
-        inputs = multiple * width
+        outputs = multiple * width
+        yield normed_conv(inputs, outputs, stride)
+        yield nn.SiLU()
+        inputs = outputs
 
 
 def sfnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
@@ -279,50 +93,221 @@ def sfnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
         nn.init.xavier_normal_(layer.weight)
         return nn.Sequential(layer, nn.ReLU())
 
+    inputs = 3
     for stage, depth in enumerate(depths):
         outputs = width * 2**stage
-        yield conv(outputs // 2 if stage else 3, outputs, 2)
-        yield from (Shortcut(conv(outputs, outputs), conv(outputs, outputs)) for _ in range(depth))
+        yield conv(inputs, outputs, stride=2)
+        for _ in range(depth):
+            yield Shortcut(conv(outputs, outputs), conv(outputs, outputs))
+        inputs = outputs
 
 
 def iresnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
     """ArcFace's network: each block starts and ends with BatchNorm, and nothing follows the sum."""
-    yield from (normed_conv(3, inputs := width), nn.PReLU(width))
+    yield normed_conv(3, width)
+    yield nn.PReLU(width)
+    inputs = width
     for stage, depth in enumerate(depths):
         outputs = width * 2**stage
         for stride in [2] + [1] * (depth - 1):
-            convs = normed_conv(inputs, outputs), nn.PReLU(outputs), normed_conv(outputs, outputs, stride)
-            # The same as a 1x1 convolution of stride 2, which on CPUs can corrupt memory at a few channels.
-            skip = nn.Sequential(nn.AvgPool2d(1, 2), normed_conv(inputs, outputs, kernel=1)) if stride == 2 else None
-            yield Shortcut(nn.BatchNorm2d(inputs), *convs, skip=skip)
+            first = normed_conv(inputs, outputs)
+            second = normed_conv(outputs, outputs, stride)
+            skip = None
+            if stride == 2:  # as a 1x1 convolution of stride 2, which on CPUs can corrupt memory at a few channels
+                skip = nn.Sequential(nn.AvgPool2d(1, 2), normed_conv(inputs, outputs, kernel=1))
+            yield Shortcut(nn.BatchNorm2d(inputs), first, nn.PReLU(outputs), second, skip=skip)
             inputs = outputs
     yield nn.BatchNorm2d(inputs)
 
 
 class Backbone(nn.Module):
-    """The last feature map is flattened, not averaged: in aligned faces, place has meaning."""
+    """The last feature map is flattened, not averaged: in aligned faces, place has meaning.
+
+    To try another network, replace this class. build_model makes it, and the script uses only `forward`.
+    """
 
     def __init__(self, name: str, width: int, embedding: int, size: Iterable[int]) -> None:
         super().__init__()
-        family = sfnet_layers if name.startswith("sfnet") else iresnet_layers
-        self.layers = nn.Sequential(*(small_layers(width) if name == "small" else family(width, MODELS[name])))
-        features = self.layers.eval()(torch.zeros(1, 3, *size).to(memory_format=torch.channels_last)).numel()
-        self.output = nn.Sequential(nn.Flatten(), nn.Dropout(0.2 * (name == "small")), nn.Linear(features, embedding))
-        if not name.startswith("sfnet"):
-            self.output.append(norm := nn.BatchNorm1d(embedding))
-            norm.weight.requires_grad_(False)
+        is_sfnet = name.startswith("sfnet")
+        if name == "small":
+            layers = small_layers(width)
+        elif is_sfnet:
+            layers = sfnet_layers(width, MODELS[name])
+        else:
+            layers = iresnet_layers(width, MODELS[name])
+        self.layers = nn.Sequential(*layers).eval()  # or BatchNorm would learn from the blank image
+        blank = torch.zeros(1, 3, *size).to(memory_format=torch.channels_last)
+        features = self.layers(blank).numel()
+        dropout = 0.2 if name == "small" else 0.0
+        self.output = nn.Sequential(nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, embedding))
+        if not is_sfnet:
+            norm = nn.BatchNorm1d(embedding)
+            norm.weight.requires_grad = False
+            self.output.append(norm)
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
-        images = (2 * images - 1).expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
-        return self.output(self.layers(images)).float()
+        """The (B, D) float32 embeddings of (B, C, H, W) images, of any length."""
+        images = (2 * images - 1).expand(-1, 3, -1, -1)  # grey becomes RGB
+        features = self.layers(images.contiguous(memory_format=torch.channels_last))
+        return self.output(features).float()
+
+
+# ---- Loss ----
+
+
+class Recipe(NamedTuple):
+    """A head. It changes the cosines between embeddings and centres by a margin m, and scales them into logits."""
+
+    scale: float
+    margin: float = 0
+    weight: float = 1  # of the loss
+    detached: bool = False  # whether only the value has the margin, while the slope in the cosine stays 1
+    true: Callable = lambda cos, m, quality: cos  # changes the (B, 1) cosines with the true person's centre
+    others: Callable = lambda cos, m: cos  # changes the (B, K) cosines with the other centres
+    multiplies: bool = False  # whether m is a factor on the angle, and so at least 1
+
+
+# To add a margin head, add a row. The numbers are the published ones.
+HEADS = {
+    "softmax": Recipe(1),
+    "normface": Recipe(30),
+    "cosface": Recipe(64, 0.35, true=lambda cos, m, _: cos - m),
+    "arcface": Recipe(64, 0.5, true=lambda cos, m, _: capped_cos(angle(cos) + m)),
+    "sphereface": Recipe(30, 1.5, detached=True, multiplies=True, true=lambda cos, m, _: falling_cos(m * angle(cos))),
+    "sphereface-r1": Recipe(
+        30, 1.5, 50 / 30, detached=True, multiplies=True, true=lambda cos, m, _: capped_cos(m * angle(cos))
+    ),
+    "sphereface-r2": Recipe(
+        60, 1.4, 50 / 60, detached=True, multiplies=True, others=lambda cos, m: (angle(cos) / m).cos()
+    ),
+    "sphereface2": Recipe(
+        40, 0.4, 10 / 40, detached=True, true=lambda cos, m, _: cubic(cos) - m, others=lambda cos, m: cubic(cos) + m
+    ),
+    "adaface": Recipe(64, 0.4, true=lambda cos, m, quality: adaptive_margin(cos, m, quality)),
+}
+ALPHA = 0.7  # SphereFace2's weight of the true person against all others
+
+
+def angle(cosines: Tensor) -> Tensor:
+    return cosines.clamp(-1 + 1e-5, 1 - 1e-5).acos()  # whose slope is infinite at the ends
+
+
+def capped_cos(angles: Tensor) -> Tensor:
+    return angles.clamp(max=math.pi).cos()  # past pi, a wider angle would score higher
+
+
+def falling_cos(angles: Tensor) -> Tensor:
+    """The cosine, continued past pi so that it keeps falling."""
+    turns = (angles / math.pi).floor()
+    return (-1) ** turns * angles.cos() - 2 * turns
+
+
+def cubic(cosines: Tensor) -> Tensor:
+    """SphereFace2's 2 * ((c + 1) / 2)^3 - 1, which spreads the cosines out."""
+    return (cosines + 1) ** 3 / 4 - 1
+
+
+def adaptive_margin(cosines: Tensor, m: float, quality: Tensor) -> Tensor:
+    """AdaFace's: ArcFace at quality -1, and CosFace at 0."""
+    angles = angle(cosines) - m * quality
+    return angles.clamp(1e-3, math.pi - 1e-3).cos() - m * (1 + quality)
+
+
+def with_margin(head: str, true: Tensor, others: Tensor, m: float, quality: Tensor) -> tuple[Tensor, Tensor]:
+    """What a head makes of the (B, 1) cosines with the true person's centre and the (B, K) with everyone's."""
+    recipe = HEADS[head]
+    return recipe.true(true, m, quality), recipe.others(others, m)
+
+
+def balanced_bias(people: int, scale: float, margin: float) -> float:
+    """The bias of SphereFace2 whose gradient is zero while all cosines are."""
+    z = ALPHA / ((1 - ALPHA) * (people - 1))
+    true = scale * (-0.75 - margin)  # cubic(0) is -0.75
+    other = scale * (-0.75 + margin)
+    root = math.sqrt((1 - z) ** 2 + 4 * z * math.exp(true - other))
+    if z < 1:  # two forms of one solution, of which each would lose its digits where the other is used
+        return math.log(2 * z / (1 - z + root)) - other
+    return math.log((root + z - 1) / 2) - true
+
+
+class Head(nn.Module):
+    """A centre for each of the people, of whom `counts` has the numbers of images. Every rank has all the centres.
+
+    For a loss that is no row of HEADS, replace this class. build_head makes it, and the loop uses only `forward` and
+    `average_gradients`.
+    """
+
+    log_share: Tensor  # (K,) the log of each person's number of images over the mean number
+    length_moments: Tensor  # the running mean and standard deviation of the embeddings' lengths
+
+    def __init__(self, counts: Tensor, args: Namespace) -> None:
+        super().__init__()
+        self.args = args
+        self.recipe = HEADS[args.head]
+        people = len(counts)
+        self.centres = nn.Parameter(torch.empty(people, args.embedding).normal_(std=args.embedding**-0.5))
+        if args.head == "softmax":
+            self.bias = nn.Parameter(torch.zeros(people))
+        if args.head == "sphereface2":
+            self.bias = nn.Parameter(torch.tensor(balanced_bias(people, args.scale, args.margin)))
+        shares = counts.clamp(min=1) / counts.float().mean()
+        self.register_buffer("log_share", shares.log(), persistent=False)
+        self.register_buffer("length_moments", torch.zeros(2))
+
+    def quality(self, lengths: Tensor) -> Tensor:
+        """AdaFace's guess at image quality, from -1 to 1: the global batch's lengths against their running moments."""
+        lengths = lengths.clamp(1e-3, 100)
+        moments = torch.stack([lengths.mean(), lengths.std()])
+        weight = torch.where(self.length_moments[0] > 0, 0.01, 1.0)  # the first batch starts them
+        mean, std = self.length_moments.lerp_(moments, weight)
+        quality = 0.333 * (lengths - mean) / (std + 1e-3)
+        return quality.clamp(-1, 1)[:, None]  # (B, 1)
+
+    def logits(self, embeddings: Tensor, is_true: Tensor, quality: Tensor, log_share: Tensor) -> Tensor:
+        """(B, K) logits, where `is_true` marks each image's person. --adjust asks more of those with few images."""
+        args = self.args
+        bias = args.adjust * log_share + getattr(self, "bias", 0)
+        if args.head == "softmax":
+            return F.linear(embeddings, self.centres, bias)
+        cosines = F.normalize(embeddings) @ self.centres.T / self.centres.norm(dim=1)  # (B, K)
+        plain = cosines.detach() if self.recipe.detached else cosines
+        columns = is_true.byte().argmax(1, keepdim=True)  # (B, 1)
+        true, others = with_margin(args.head, plain.gather(1, columns), plain, args.margin, quality)
+        values = torch.where(is_true, true, others)
+        if self.recipe.detached:  # the same values, with the gradient of the cosines
+            values = cosines + (values - plain)
+        return torch.add(bias, values, alpha=args.scale)
+
+    def forward(self, embeddings: Tensor, labels: Tensor, all_lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """A term whose gradients, summed over the ranks, are those of the global mean loss; and the loss to log.
+
+        Embeddings and labels are this rank's, and `all_lengths` those of the global batch's embeddings.
+        """
+        is_true = labels[:, None] == torch.arange(len(self.centres), device=labels.device)  # (B, K)
+        quality = common.shard(self.quality(all_lengths))
+        logits = self.logits(embeddings, is_true, quality, self.log_share)
+        if self.args.head == "sphereface2":  # K questions of yes or no, in place of one softmax
+            losses = torch.where(is_true, ALPHA * F.softplus(-logits), (1 - ALPHA) * F.softplus(logits))
+            loss = losses.sum(1).mean()
+        else:
+            loss = F.cross_entropy(logits, labels)
+        loss = loss * self.recipe.weight
+        return loss * len(labels) / len(all_lengths), loss
+
+    def average_gradients(self) -> Tensor:
+        """Average the ranks' gradients, as DDP does for the backbone, and return their norm."""
+        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
+        for gradient in gradients:
+            gradient /= WORLD
+            dist.all_reduce(gradient)  # or each rank would grow its own centres
+        return nn.utils.get_total_norm(gradients)
 
 
 # ---- Evaluation ----
 
 
-@dataclass
-class Pairs:
+class Pairs(NamedTuple):
     images: "Images"
     rows: Tensor  # (P, 2) indices of images
     same: Tensor  # (P,) whether they show one person
@@ -331,9 +316,12 @@ class Pairs:
 
 def roc(scores: Tensor, same: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Falling thresholds, and the true and false pairs that each accepts. They lie between distinct scores."""
-    values, places = (-scores.double()).unique(return_inverse=True)
-    true, false = (torch.bincount(places[kind] + 1, minlength=len(values) + 1).cumsum(0) for kind in (same, ~same))
-    thresholds = -torch.cat([values[:1] - 1e-3, (values[:-1] + values[1:]) / 2, values[-1:] + 1e-3])
+    values, places = (-scores.double()).unique(return_inverse=True)  # negated, so that the highest comes first
+    midpoints = (values[:-1] + values[1:]) / 2
+    thresholds = -torch.cat([values[:1] - 1e-3, midpoints, values[-1:] + 1e-3])
+    accepted_at = places + 1  # the first threshold that each pair passes
+    true = accepted_at[same].bincount(minlength=len(thresholds)).cumsum(0)
+    false = accepted_at[~same].bincount(minlength=len(thresholds)).cumsum(0)
     return thresholds, true.double(), false.double()
 
 
@@ -343,52 +331,89 @@ def best_threshold(scores: Tensor, same: Tensor) -> float:
 
 
 def verification_metrics(scores: Tensor, same: Tensor, folds: Tensor) -> dict[str, float]:
-    _, true, false = roc(scores, same)
-    tpr, fpr, accuracies = true / true[-1], false / false[-1], []
+    accuracies = []
     for fold in folds.unique():  # each is scored with the threshold that suits the others
-        held, threshold = folds == fold, best_threshold(scores[folds != fold], same[folds != fold])
-        accuracies.append(((scores[held].double() >= threshold) == same[held]).double().mean().item())
-    metrics = {"auc": torch.trapezoid(tpr, fpr).item(), "acc": float(np.mean(accuracies))}
-    metrics |= {"acc_std": float(np.std(accuracies)), "eer": float(np.interp(1, (tpr + fpr).numpy(), fpr.numpy()))}
-    resolved = [power for power in range(1, 7) if 10**power <= false[-1]]
-    metrics |= {f"tpr@1e-{power}": tpr[false * 10**power <= false[-1]].max().item() for power in resolved}
+        held = folds == fold
+        threshold = best_threshold(scores[~held], same[~held])
+        correct = (scores.double() >= threshold) == same
+        accuracies.append(correct[held].double().mean().item())
+
+    _, true, false = roc(scores, same)
+    negatives = false[-1]
+    tpr = true / true[-1]
+    fpr = false / negatives
+    metrics = {
+        "auc": torch.trapezoid(tpr, fpr).item(),
+        "acc": float(np.mean(accuracies)),
+        "acc_std": float(np.std(accuracies)),
+        "eer": float(np.interp(1, (tpr + fpr).numpy(), fpr.numpy())),  # where fpr = 1 - tpr
+    }
+    for power in range(1, 7):
+        if 10**power <= negatives:  # fewer cannot measure so low a rate
+            metrics[f"tpr@1e-{power}"] = tpr[false * 10**power <= negatives].max().item()
     return metrics | {"threshold": best_threshold(scores, same), "count": len(scores)}
 
 
 @torch.no_grad()
 def embed_faces(model: Backbone, images: "Images", batches: Iterable[Tensor], args: Namespace) -> Tensor:
     """Unit embeddings on the CPU, each from the sum of an image's and its mirror image's."""
-    inputs = (pixels / 255 for pixels in load(images, batches, args.workers, next(model.eval().parameters()).device))
-    rows = [F.normalize(model(batch) + model(batch.flip(3))).cpu() for batch in inputs]
-    return torch.cat([torch.zeros(0, args.embedding), *rows])
+    model.eval()
+    device = next(model.parameters()).device
+    rows = [torch.zeros(0, args.embedding)]  # for a rank that gets no image
+    for pixels in load(images, batches, args.workers, device):
+        inputs = pixels / 255
+        embeddings = model(inputs) + model(inputs.flip(3))
+        rows.append(F.normalize(embeddings).cpu())
+    return torch.cat(rows)
 
 
 def evaluate(model: Backbone, sets: dict[str, Pairs], args: Namespace) -> tuple[dict[str, float], Tensor]:
     """The first set's metrics, and each set's under its name if there are several; and a picture of the scores."""
     for buffer in model.buffers():
         dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
-    results, pictures = {}, []
-    for name, pairs in sets.items():
-        vectors = common.gather(embed_faces(model, pairs.images, own_batches(pairs.images), args), len(pairs.images))
-        scores = torch.cat([vectors[rows].prod(1).sum(1) for rows in pairs.rows.split(4096)])
-        results[name] = verification_metrics(scores, pairs.same, pairs.folds)
-        pictures.append(draw_scores(name, scores, pairs.same, results[name]["threshold"]))
-    named = {f"{name}/{key}": value for name, row in results.items() for key, value in row.items() if len(sets) > 1}
-    return next(iter(results.values())) | named, torch.cat(pictures, 1)
+    row: dict[str, float] = {}
+    pictures = []
+    for name, (images, rows, same, folds) in sets.items():
+        embeddings = embed_faces(model, images, own_batches(images), args)
+        embeddings = common.gather(embeddings, len(images))  # a pair's two images may be on different ranks
+        scores = torch.cat([embeddings[chunk].prod(1).sum(1) for chunk in rows.split(4096)])  # (P,) cosines
+        metrics = verification_metrics(scores, same, folds)
+        pictures.append(draw_scores(name, scores, same, metrics["threshold"]))
+        if not row:
+            row |= metrics
+        if len(sets) > 1:
+            row |= {f"{name}/{key}": value for key, value in metrics.items()}
+    return row, torch.cat(pictures, 1)
 
 
 def draw_scores(name: str, scores: Tensor, same: Tensor, threshold: float) -> Tensor:
     """Histograms of the cosines of both kinds of pair."""
-    pen = ImageDraw.Draw(picture := Image.new("RGB", (500, 200), "white"), "RGBA")
-    counts = torch.stack([scores[kind].clamp(-1, 1).histc(50, -1, 1) / kind.sum() for kind in (same, ~same)])
-    for heights, colour in zip((150 * counts / counts.max()).tolist(), ("#0066cc88", "#ee770088"), strict=True):
+    picture = Image.new("RGB", (500, 200), "white")
+    pen = ImageDraw.Draw(picture, "RGBA")
+    scores = scores.clamp(-1, 1)
+    shares = torch.stack([scores[kind].histc(50, -1, 1) / kind.sum() for kind in (same, ~same)])  # (2, 50)
+    bars = 150 * shares / shares.max()
+    for heights, colour in zip(bars.tolist(), ("#0066cc88", "#ee770088"), strict=True):
         for column, height in enumerate(heights):
             pen.rectangle((10 * column, 180 - height, 10 * column + 9, 180), colour)
-    pen.line((250 + 250 * threshold, 25, 250 + 250 * threshold, 180), "black")
+    x = 250 + 250 * threshold
+    pen.line((x, 25, x, 180), "black")
     pen.text((5, 5), f"{name}: same person (blue), different people (orange), threshold {threshold:.3f}", "black")
     for x, text in [(2, "-1"), (228, "cosine 0"), (490, "1")]:
         pen.text((x, 185), text, "black")
-    return torchvision.transforms.functional.to_tensor(picture)
+    return to_tensor(picture)
+
+
+def validate(model: Backbone, sets: dict[str, dict[str, Pairs]], run: common.RunFolder) -> None:
+    """Draw a picture, log a val row, and keep the best weights."""
+    if "val" not in sets:
+        return
+    metrics, picture = evaluate(model, sets["val"], run.args)
+    run.state["threshold"] = metrics["threshold"]  # saved with the checkpoint, for --verify
+    run.picture("scores", picture)
+    is_best = run.log_val(metrics)
+    if is_best:
+        run.save("best.pt")
 
 
 # ---- Training ----
@@ -414,18 +439,148 @@ def random_boxes(images: Tensor, count: int, area: Tensor) -> Tensor:
 
 def jitter_faces(images: Tensor, count: int, strength: float) -> Tensor:
     """A flip, small changes of pose and light, and a grey box. Larger crops would undo the alignment."""
-    mirror, *draws = 2 * uniform(9, count, images.device) - 1
-    images = torch.where(mirror.view(-1, 1, 1, 1) < 0, images.flip(3), images)
+    draws = 2 * uniform(9, count, images.device) - 1  # (9, B), from -1 to 1
+    mirrored = draws[0].view(-1, 1, 1, 1) < 0
+    images = torch.where(mirrored, images.flip(3), images)
     if not strength:
         return images
-    turn, zoom, x, y, brightness, contrast, colour, area = (strength * draw for draw in draws)
-    cos, sin = (0.1 * zoom).exp() * (0.1 * turn).cos(), (0.1 * zoom).exp() * (0.1 * turn).sin()
+    turn, zoom, x, y, brightness, contrast, colour, area = strength * draws[1:]
+
+    scale = (0.1 * zoom).exp()
+    cos = scale * (0.1 * turn).cos()
+    sin = scale * (0.1 * turn).sin()
     affine = torch.stack([cos, -sin, 0.08 * x, sin, cos, 0.08 * y], 1).view(-1, 2, 3)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    images = images.lerp(images.mean(1, keepdim=True), 0.5 * colour.view(-1, 1, 1, 1))
-    images = (images - 0.5) * (0.3 * contrast).exp().view(-1, 1, 1, 1) + 0.5 + 0.15 * brightness.view(-1, 1, 1, 1)
-    return images.clamp(0, 1).masked_fill(random_boxes(images, count, 0.25 * area.clamp(min=0)), 0.5)
+
+    grey = images.mean(1, keepdim=True)
+    images = images.lerp(grey, 0.5 * colour.view(-1, 1, 1, 1))
+    gain = (0.3 * contrast).exp().view(-1, 1, 1, 1)
+    images = (images - 0.5) * gain + 0.5 + 0.15 * brightness.view(-1, 1, 1, 1)
+    boxes = random_boxes(images, count, 0.25 * area.clamp(min=0))  # half of the images get none
+    return images.clamp(0, 1).masked_fill(boxes, 0.5)
+
+
+def cosine_or_milestones(step: int, steps: int, milestones: list[int] | None) -> float:
+    """The share of the peak learning rate: a rise over the first 5%, and a cosine or a tenth at each milestone."""
+    rise = min(step / (0.05 * steps), 1)
+    if milestones:
+        passed = sum(step > milestone for milestone in milestones)
+        return rise * 0.1**passed
+    fall = (1 + math.cos(math.pi * (step - 1) / steps)) / 2
+    return rise * fall
+
+
+def build_model(args: Namespace, device: torch.device) -> Backbone:
+    common.seed_step(args.seed, 0)
+    model = Backbone(args.model, args.width, args.embedding, image_shape(args)[1:])
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def build_head(counts: Tensor, args: Namespace, device: torch.device) -> tuple[Head, torch.optim.SGD]:
+    head = ShardedHead(counts, args) if args.partial_fc else Head(counts, args)
+    head.to(device)
+    optimizer = torch.optim.SGD(decay_groups(head.parameters(), 5e-4), args.head_lr, momentum=0.9)
+    if isinstance(head, ShardedHead):
+        head.attach(optimizer)
+    return head, optimizer
+
+
+def distribute(model: Backbone, args: Namespace, device: torch.device) -> Any:
+    """The module that a training step calls: `model` under DDP."""
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    model.eval()  # or BatchNorm would learn from the blank image
+    blank = torch.zeros(1, *image_shape(args), device=device)
+    wrapped(blank).sum().backward()
+    return torch.compile(wrapped) if args.compile else wrapped
+
+
+def train(args: Namespace, device: torch.device) -> None:
+    images, sets = open_experiment(args, device)  # `sets` has the pairs of val and of test
+    labels = class_numbers(images, args)
+    counts = labels.bincount(minlength=len(args.classes))  # of each person's images
+    labels = labels.to(device)
+    model = build_model(args, device)
+    head, head_optimizer = build_head(counts, args, device)
+    ddp_model = distribute(model, args, device)
+    groups = decay_groups(model.parameters(), args.weight_decay)
+    optimizer = Muon(groups, args.lr) if args.optimizer == "muon" else torch.optim.SGD(groups, args.lr, momentum=0.9)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+
+    val_images = {name: pairs.images for name, pairs in sets.get("val", {}).items()}  # best.pt depends on them
+    run = common.RunFolder(args, fingerprint({"train": images}, val_images), best="auc")
+    parts = {} if args.partial_fc else {"head_optimizer": head_optimizer}  # a sharded head saves its own momenta
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, optimizer=optimizer, scaler=scaler, head=head, **parts)
+    if args.init and run.step == 0:
+        weights = common.load_checkpoint(args.init)
+        common.take_weights(model, weights.get("model", weights), args.init)
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, sets, run)
+
+    steps = range(run.step + 1, args.steps + 1)
+    batches = load(images, batch_order(images, steps, args), args.workers, device)
+    for step in steps:
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        inputs = jitter_faces(next(batches) / 255, args.batch_size, args.jitter)
+        indices = common.batch_indices(len(images), args.batch_size, args.seed, step)  # of those images
+        targets = labels[indices.to(device, non_blocking=True)]
+        if step == 1:
+            run.picture("inputs", torchvision.utils.make_grid(inputs[:64]))
+
+        common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
+        model.train()
+        optimizer.zero_grad()
+        head_optimizer.zero_grad()
+        with autocast:
+            embeddings = ddp_model(inputs)  # (B, D)
+        lengths = common.gather(embeddings.norm(dim=1), args.batch_size)  # AdaFace needs the global batch's
+        term, loss = head(embeddings, targets, lengths)  # in float32, which margins need
+        scaler.scale(term * WORLD).backward()  # DDP averages over the ranks
+
+        scaler.unscale_(optimizer)
+        scaler.unscale_(head_optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
+        head_grad_norm = head.average_gradients()  # the head is not under DDP
+        if args.head_clip:
+            nn.utils.clip_grads_with_norm_(head.parameters(), args.head_clip, head_grad_norm)
+        lr_share = cosine_or_milestones(step, args.steps, args.milestones)
+        lr = args.lr * lr_share
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        for group in head_optimizer.param_groups:
+            group["lr"] = args.head_lr * lr_share
+        scaler.step(optimizer)
+        scaler.step(head_optimizer)
+        scaler.update()
+        run.means.add(len(inputs), loss=loss, grad_norm=grad_norm, head_grad_norm=head_grad_norm)
+        run.means.add(len(inputs), length_mean=lengths.mean(), length_std=lengths.std())
+
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, sets, run)
+
+    if "test" in sets:
+        metrics, _ = evaluate(model, sets["test"], args)
+        run.log_row("test", metrics)
+    run.finish("--verify A B" if "val" in sets else "--embed IMAGES")  # saves last.pt as finished
+
+
+# ---- Optimisers ----
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
@@ -474,107 +629,123 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
+# ---- Partial FC (--partial-fc) ----
 
 
-def cosine_or_milestones(step: int, steps: int, milestones: list[int] | None) -> float:
-    """The share of the peak learning rate: a rise over the first 5%, and a cosine or a tenth at each milestone."""
-    fall = (1 + math.cos(math.pi * (step - 1) / steps)) / 2
-    return min(step / (0.05 * steps), 1) * (0.1 ** sum(step > at for at in milestones) if milestones else fall)
+class Gather(torch.autograd.Function):
+    """common.gather with a gradient."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, count: int) -> Tensor:
+        return common.gather(rows, count)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)  # every rank's centres pull on every embedding
+        return common.shard(gradient), None
 
 
-def build_model(args: Namespace, device: torch.device) -> Backbone:
-    common.seed_step(args.seed, 0)
-    model = Backbone(args.model, args.width, args.embedding, image_shape(args)[1:])
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+class ShardedHead(Head):
+    """Each rank stores every WORLD-th centre, and scores the global batch against a sample of S of them.
 
+    `centres` and `momentum` are a window onto that sample, so an ordinary optimiser moves the sampled rows alone.
+    """
 
-def train(args: Namespace, device: torch.device) -> None:
-    images, sets = open_experiment(args, device)
-    labels, count = class_numbers(images, args).to(device), len(images)
-    model = build_model(args, device).eval()
-    head, head_optimizer = build_head(torch.bincount(labels.cpu(), minlength=len(args.classes)), args, device)
-    groups = decay_groups(model.parameters(), args.weight_decay)
-    optimizer = Muon(groups, args.lr) if args.optimizer == "muon" else torch.optim.SGD(groups, args.lr, momentum=0.9)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    ddp_model(torch.zeros(1, *image_shape(args), device=device)).sum().backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    parts = {"model": model, "optimizer": optimizer, "scaler": scaler, "head": head}
-    parts |= {} if args.partial_fc else {"head_optimizer": head_optimizer}  # a sharded head saves its own momenta
-    judged = {name: pairs.images for name, pairs in sets.get("val", {}).items()}  # best.pt depends on them
-    run = common.Run(args, fingerprint({"train": images}, judged), "auc", **parts)
-    if args.init and run.step == 0:
-        weights = common.load_checkpoint(args.init)
-        common.take_weights(model, weights.get("model", weights), args.init)
-    order = (common.batch_indices(count, args.batch_size, args.seed, s) for s in range(run.step + 1, args.steps + 1))
-    batches = load(images, order, args.workers, device)
+    stored: Tensor  # (2, this rank's people, D): their centres and their momenta
+    momentum: Tensor
 
-    for stretch in run.stretches():
-        model.train()
-        for step in stretch:
-            common.seed_step(args.seed, step)
-            indices = common.batch_indices(count, args.batch_size, args.seed, step).to(device, non_blocking=True)
-            inputs = jitter_faces(next(batches) / 255, args.batch_size, args.jitter)
-            common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
+    def __init__(self, counts: Tensor, args: Namespace) -> None:
+        super().__init__(counts, args)
+        own = common.shard(self.centres.detach())
+        size = max(int(args.partial_fc * len(own)), args.batch_size)  # room for all of a batch's people
+        self.centres = nn.Parameter(own[:size].clone())
+        self.register_buffer("momentum", torch.zeros_like(self.centres))
+        momenta = torch.zeros(()).expand_as(own)  # takes no memory of its own
+        self.register_buffer("stored", torch.stack([own, momenta]))
 
-            optimizer.zero_grad()
-            head_optimizer.zero_grad()
-            with autocast:
-                embeddings = ddp_model(inputs)
-            lengths = common.gather(embeddings.norm(dim=1), args.batch_size)
-            term, loss = head(embeddings, labels[indices], lengths)  # in float32, which margins need
-            scaler.scale(term * WORLD).backward()  # DDP averages over the ranks
-            scaler.unscale_(optimizer)
-            scaler.unscale_(head_optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
-            head_norm = head.average_gradients()
-            if args.head_clip:
-                nn.utils.clip_grads_with_norm_(head.parameters(), args.head_clip, head_norm)
-            share = cosine_or_milestones(step, args.steps, args.milestones)
-            for part, peak in [(optimizer, args.lr), (head_optimizer, args.head_lr)]:
-                for group in part.param_groups:
-                    group["lr"] = peak * share
-                scaler.step(part)
-            scaler.update()
-            if step == 1:
-                run.picture("inputs", torchvision.utils.make_grid(inputs[:64]))
-            spread = {"length_mean": lengths.mean(), "length_std": lengths.std()}
-            run.end_step(step, args.lr * share, loss=loss, grad_norm=grad_norm, head_grad_norm=head_norm, **spread)
+    def attach(self, optimizer: torch.optim.SGD) -> None:
+        """Make the optimiser use the window's momenta, and store the window after each of its steps."""
+        optimizer.state[self.centres]["momentum_buffer"] = self.momentum
+        optimizer.register_step_post_hook(self.store_window)
 
-        if "val" in sets:
-            metrics, picture = evaluate(model, sets["val"], args)
-            run.state["threshold"] = metrics["threshold"]
-            run.picture("scores", picture)
-            run.log("val", metrics)
-    if "test" in sets:
-        run.log("test", evaluate(model, sets["test"], args)[0])
-    run.finish("--verify A B" if "val" in sets else "--embed IMAGES")
+    def store_window(self, *_: Any) -> None:
+        self.stored[0, self.rows] = self.centres.detach()
+        self.stored[1, self.rows] = self.momentum
+
+    def forward(self, embeddings: Tensor, labels: Tensor, all_lengths: Tensor) -> tuple[Tensor, Tensor]:
+        # Any image's person may be stored on any rank, so every rank needs the global batch.
+        embeddings = Gather.apply(embeddings, len(all_lengths))
+        labels = common.gather(labels, len(all_lengths))
+
+        priority = torch.rand_like(self.log_share).index_fill(0, labels, 2)  # the batch's people, then others at random
+        sample = common.shard(priority).topk(len(self.centres), sorted=False).indices
+        self.rows = sample.sort().values
+        self.centres.data[:] = self.stored[0, self.rows]
+        self.momentum[:] = self.stored[1, self.rows]
+
+        people = self.rows * WORLD + RANK
+        is_true = labels[:, None] == people  # (B, S), and all False for an image whose person is on another rank
+        logits = self.logits(embeddings, is_true, self.quality(all_lengths), self.log_share[people])
+        own_total = logits.logsumexp(1)  # (B,)
+        own_true = (logits * is_true).sum(1)
+        own = torch.stack([own_total, own_true])[None]
+        totals, trues = common.gather(own, WORLD).unbind(1)  # each (WORLD, B), since the softmax spans the ranks
+        total = totals.logsumexp(0)
+        loss = total - trues.sum(0)
+        # No gradient passes that gather. The slope of own_share in a logit is its probability under the whole softmax.
+        own_share = (own_total - total).exp()
+        term = own_share - own_true
+        return self.recipe.weight * term.mean(), self.recipe.weight * loss.mean()
+
+    def average_gradients(self) -> Tensor:
+        gradient = self.centres.grad
+        assert gradient is not None
+        gradient /= WORLD  # and it needs no sum, since no other rank has these centres
+        norms = common.gather(gradient.norm()[None], WORLD)  # or each rank would clip by its own factor
+        return norms.norm()
+
+    def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
+        """All centres and momenta in the order of the people, in rank 0's main memory."""
+        people = len(self.log_share)
+        whole = torch.empty(2, people if RANK == 0 else 0, self.args.embedding)
+        size = 2**13  # rows from each rank at a time, since the whole may not fit on a GPU
+        for start in range(0, people, size * WORLD):
+            end = min(start + size * WORLD, people)
+            first = start // WORLD
+            own = self.stored[:, first : first + size].transpose(0, 1)  # (rows, 2, D)
+            piece = common.gather(own, end - start)
+            if RANK == 0:
+                whole[:, start:end] = piece.transpose(0, 1)
+        return {"centres": whole[0], "momentum": whole[1], "length_moments": self.length_moments}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
+        self.stored[0] = common.shard(state["centres"])
+        self.stored[1] = common.shard(state["momentum"])
+        self.length_moments.copy_(state["length_moments"])
 
 
 # ---- Use ----
 
 
 def embed_path(model: Backbone, path: Path, args: Namespace) -> tuple[Tensor, np.ndarray]:
+    """The embeddings of an image, a folder or an array file, and the images' names."""
     images = open_inputs(path, args)
-    return embed_faces(model, images, torch.arange(len(images)).split(images.batch_size), args), images.keys.astype(str)
+    return embed_faces(model, images, images.in_order(), args), images.keys.astype(str)
 
 
 def verify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> None:
-    if (threshold := checkpoint["run"].get("threshold")) is None:
+    state = checkpoint["run"]
+    threshold = state.get("threshold")
+    if threshold is None:
         raise UserError(f"{args.checkpoint} has no threshold, which a validation fits: compare the rows of --embed")
-    if checkpoint["run"]["evaluated"] != checkpoint["step"]:
-        common.remark(f"warning: the threshold was fitted at step {checkpoint['run']['evaluated']}, to older weights")
+    if state["evaluated"] != checkpoint["step"]:
+        common.remark(f"warning: the threshold was fitted at step {state['evaluated']}, to older weights")
     a, b = (embed_path(model, path, args)[0] for path in args.verify)
     if len(a) + len(b) > 2:
         raise UserError("--verify compares two single images: use --embed for folders")
     similarity = float(a[0] @ b[0])
-    print(common.to_json({"similarity": similarity, "same": similarity >= threshold, "threshold": threshold}))
+    common.print_row(similarity=similarity, same=similarity >= threshold, threshold=threshold)
 
 
 def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
@@ -586,7 +757,7 @@ def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
     common.remark(f"wrote {file}: " + ", ".join(f"{name} {np.shape(arrays[name])}" for name in arrays))
 
 
-# ---- Data ----
+# ---- People and their labels ----
 
 
 def class_names(data: "Splits") -> list[str]:
@@ -612,19 +783,19 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     return torch.tensor([numbers[name] for name in names])
 
 
-# ---- Lists and pairs ----
-
-
 def read_fields(file: Path) -> Iterator[tuple[str, list[str]]]:
     """The place and the fields of each line that has any. Tabs part them, or else commas, or else spaces."""
     if not file.is_file():
         raise UserError(f"there is no file {file}: give a list")
     raw = file.read_bytes()
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for number, line in enumerate(raw.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines(), 1):
+    text = raw.decode("utf-16" if wide else "utf-8-sig", "replace")
+    for number, line in enumerate(text.splitlines(), 1):
         line = line.strip().replace("\\", "/")[:10_000]  # a file that is no list may have lines too long for csv
-        parted = csv.reader([line], delimiter="\t" if "\t" in line else "," if "," in line else " ")
-        if fields := [field.strip() for field in next(parted) if field.strip()]:
+        delimiter = next((mark for mark in "\t," if mark in line), " ")
+        cells = next(csv.reader([line], delimiter=delimiter))
+        fields = [cell.strip() for cell in cells if cell.strip()]
+        if fields:
             yield f"{file}, line {number}", fields
 
 
@@ -643,72 +814,6 @@ def read_people(file: Path) -> "Images":
     return Images(file.parent, keys, labels, common.hash32(keys.tolist()))
 
 
-def read_pairs(file: Path, data: Path) -> Pairs:
-    """LFW's `name i j` and `name i name j` lines, or `label path path`. A header of two numbers sets the folds."""
-    roots = [file.parent, *(sub for sub in sorted(data.glob("*")) if sub.name.lower() in SPLIT_NAMES["val"])]
-    header, same, rows, numbers = list[int](), [], list[int](), dict[Path, int]()
-    for place, fields in read_fields(file):
-        match fields:
-            case [_] | [_, _] if not (rows or header) and all(map(str.isdecimal, fields)):
-                header = list(map(int, fields))
-                continue
-            case [a, i, j] | [a, i, _, j] if i.isdecimal() and j.isdecimal():
-                same.append(len(fields) == 3)
-                stems = [f"{name}/{name}_{int(n):04d}" for name, n in [(a, i), (a if same[-1] else fields[2], j)]]
-                names = [[stem + extension for extension in (".jpg", *sorted(EXTENSIONS))] for stem in stems]
-            case ["0" | "1" as label, a, b]:
-                same.append(label == "1")
-                names = [[a], [b]]
-            case _:
-                raise UserError(
-                    f"{place} is none of `name i j`, `name i name j` and `0|1 path path`: mend or remove it"
-                )
-        for choices in names:
-            found = next((root / name for name in choices for root in roots if os.path.isfile(root / name)), None)
-            if found is None:
-                raise UserError(f"{place} names {choices[0]}, which is not in {' or '.join(map(str, roots))}: add it")
-            rows.append(numbers.setdefault(found.absolute(), len(numbers)))
-    if header and len(same) != 2 * math.prod(header):
-        raise UserError(f"{file} has {len(same)} pairs, but its header says {2 * math.prod(header)}: mend or remove it")
-    if len(set(same)) < 2:
-        raise UserError(f"{file} needs pairs both of one person and of two")
-    images = Images(file.parent, np.array(list(numbers), object), np.array([f.parent.name for f in numbers], object))
-    places = torch.arange(len(same))  # other lists may be sorted by label, so their folds interleave
-    folds = places // (2 * header[1]) if len(header) == 2 and header[0] > 1 else places % 10
-    return Pairs(images, torch.tensor(rows).view(-1, 2), torch.tensor(same), folds)
-
-
-def make_pairs(images: "Images", split: str) -> Pairs | None:
-    """Each image with the next four of its person, up to 20,000 pairs, and as many pairs of different people."""
-    labels = np.zeros(len(images)) if images.labels is None else images.labels
-    _, people, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    order, random = np.argsort(people, kind="stable"), np.random.RandomState(0)
-    ends, sizes = counts.cumsum()[people[order]], counts[people[order]]  # of each image's person, in that order
-    first, gap = np.nonzero(np.arange(len(order))[:, None] + np.arange(1, 5) < ends[:, None])
-    if len(counts) < 2 or not len(first):
-        common.remark(f"warning: {split} is not scored, since that needs two people, and two images of one of them")
-        return None
-    chosen = random.permutation(len(first))[:20_000]
-    first, second = first[chosen], first[chosen] + gap[chosen] + 1
-    stranger = (ends[first] + random.randint(len(order) - sizes[first])) % len(order)  # anywhere past that person
-    pairs = order[np.concatenate([np.stack([first, second], 1), np.stack([first, stranger], 1)])]
-    used, rows = np.unique(pairs.ravel(), return_inverse=True)
-    places = torch.arange(2 * len(first))
-    return Pairs(images.subset(used), torch.from_numpy(rows).view(-1, 2), places < len(first), places % 10)
-
-
-def hold_out_people(images: "Images", args: Namespace) -> "Splits":
-    """Split off whole people by a hash of their names, so that adding one moves no other; but at least two."""
-    hashes, labels = np.array([common.hash32(name) for name in args.classes]), class_numbers(images, args).numpy()
-    is_val = (hashes < args.val_fraction * 2**32) | (hashes <= np.sort(hashes)[:2].max())
-    if (~is_val).sum() < 2:
-        common.remark(
-            f"warning: --val-fraction {args.val_fraction} cannot split {len(hashes)} people, so there is no val"
-        )
-        return {"train": images}
-    return {"train": images.subset(~is_val[labels]), "val": images.subset(is_val[labels])}
-
-
 def find_people(args: Namespace) -> "Splits":
     """Any file but an array is a list of people, and never reaches find_splits."""
     if os.path.isfile(args.data) and Path(args.data).suffix.lower() not in (".npz", ".npy"):
@@ -716,64 +821,161 @@ def find_people(args: Namespace) -> "Splits":
     return find_splits(args.data, args)
 
 
+def hold_out_people(images: "Images", args: Namespace) -> "Splits":
+    """Split off whole people by a hash of their names, so that adding one moves no other; but at least two."""
+    hashes = np.array([common.hash32(name) for name in args.classes])
+    labels = class_numbers(images, args).numpy()
+    second_lowest = np.sort(hashes)[:2].max()
+    held_people = (hashes < args.val_fraction * 2**32) | (hashes <= second_lowest)
+    if (~held_people).sum() < 2:
+        common.remark(
+            f"warning: --val-fraction {args.val_fraction} cannot split {len(hashes)} people, so there is no val"
+        )
+        return {"train": images}
+    is_val = held_people[labels]
+    return {"train": images.subset(~is_val), "val": images.subset(is_val)}
+
+
+def trained_people(splits: "Splits", args: Namespace) -> set[str]:
+    """Their labels, and the names of their folders: a list may number people whom the pairs know by name."""
+    names = set(args.classes)
+    images = splits.get("train")
+    if images and isinstance(images.source, Path):
+        people_in = defaultdict(set)
+        for key, label in zip(images.keys, np.asarray(images.labels), strict=True):
+            folder = os.path.basename(os.path.dirname(key))
+            people_in[folder].add(label)
+        names |= {folder for folder, people in people_in.items() if len(people) == 1}  # a shared folder names nobody
+    return names
+
+
+# ---- Pairs to score ----
+
+
+def find_listed_image(choices: list[str], roots: list[Path], place: str) -> Path:
+    """The first of these names that is a file under one of the roots."""
+    for name in choices:
+        for root in roots:
+            if os.path.isfile(root / name):
+                return (root / name).absolute()
+    raise UserError(f"{place} names {choices[0]}, which is not in {' or '.join(map(str, roots))}: add it")
+
+
+def lfw_files(person: str, number: str) -> list[str]:
+    """The names that a person's image of this number may have."""
+    return [f"{person}/{person}_{int(number):04d}{extension}" for extension in (".jpg", *sorted(EXTENSIONS))]
+
+
+def read_pairs(file: Path, data: Path) -> Pairs:
+    """LFW's `name i j` and `name i name j` lines, or `label path path`. A header of two numbers sets the folds."""
+    roots = [file.parent]
+    roots += [sub for sub in sorted(data.glob("*")) if sub.name.lower() in SPLIT_NAMES["val"]]
+    header: list[int] = []
+    same: list[bool] = []
+    rows = []
+    numbers: dict[Path, int] = {}  # of the images, so that each is embedded once
+    for place, fields in read_fields(file):
+        match fields:
+            case [_] | [_, _] if not (same or header) and all(map(str.isdecimal, fields)):
+                header = list(map(int, fields))
+                continue
+            case [a, i, j] if i.isdecimal() and j.isdecimal():
+                same.append(True)
+                sides = [lfw_files(a, i), lfw_files(a, j)]
+            case [a, i, b, j] if i.isdecimal() and j.isdecimal():
+                same.append(False)
+                sides = [lfw_files(a, i), lfw_files(b, j)]
+            case ["0" | "1" as label, a, b]:
+                same.append(label == "1")
+                sides = [[a], [b]]
+            case _:
+                raise UserError(
+                    f"{place} is none of `name i j`, `name i name j` and `0|1 path path`: mend or remove it"
+                )
+        for choices in sides:
+            found = find_listed_image(choices, roots, place)
+            rows.append(numbers.setdefault(found, len(numbers)))
+
+    promised = 2 * math.prod(header)
+    if header and len(same) != promised:
+        raise UserError(f"{file} has {len(same)} pairs, but its header says {promised}: mend or remove it")
+    if len(set(same)) < 2:
+        raise UserError(f"{file} needs pairs both of one person and of two")
+    people = [path.parent.name for path in numbers]
+    images = Images(file.parent, np.array(list(numbers), object), np.array(people, object))
+    places = torch.arange(len(same))
+    has_folds = len(header) == 2 and header[0] > 1
+    folds = places // (2 * header[1]) if has_folds else places % 10  # interleaved, as a list may be sorted by label
+    return Pairs(images, torch.tensor(rows).view(-1, 2), torch.tensor(same), folds)
+
+
+def make_pairs(images: "Images", split: str) -> Pairs | None:
+    """Each image with the next four of its person, up to 20,000 pairs, and as many pairs of different people."""
+    count = len(images)
+    labels = np.zeros(count) if images.labels is None else images.labels
+    _, people, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    order = np.argsort(people, kind="stable")  # first, second and stranger are places in this order
+    people = people[order]
+    ends = sizes.cumsum()[people]  # the place after the last image of each image's person
+    following = np.arange(count)[:, None] + np.arange(1, 5)  # (count, 4)
+    first, column = np.nonzero(following < ends[:, None])
+    if len(sizes) < 2 or not len(first):
+        common.remark(f"warning: {split} is not scored, since that needs two people, and two images of one of them")
+        return None
+
+    random = np.random.RandomState(0)
+    chosen = random.permutation(len(first))[:20_000]
+    first = first[chosen]
+    second = following[first, column[chosen]]
+    offset = random.randint(count - sizes[people[first]])
+    stranger = (ends[first] + offset) % count  # anywhere past that person
+    pairs = np.stack([np.tile(first, 2), np.concatenate([second, stranger])], 1)  # (P, 2)
+    used, rows = np.unique(order[pairs].ravel(), return_inverse=True)
+    places = torch.arange(len(pairs))
+    return Pairs(images.subset(used), torch.from_numpy(rows).view(-1, 2), places < len(first), places % 10)
+
+
 def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[str, dict[str, Pairs]]:
     """The named sets of pairs of val and of test, where there are any. The lists of --pairs take the place of val."""
-    files, sets = [Path(file) for file in args.pairs or []], {}
-    names = [file.stem for file in files]
-    names = names if len(set(names)) == len(names) else [f"{n}-{file.stem}" for n, file in enumerate(files, 1)]
-    if files:
+    sets = {}
+    if args.pairs:
+        files = list(map(Path, args.pairs))
+        names = [file.stem for file in files]
+        if len(set(names)) < len(names):
+            names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
         sets["val"] = {name: read_pairs(file, Path(args.data)) for name, file in zip(names, files, strict=True)}
     for split in ("val", "test"):
-        if split in splits and split not in sets and (made := make_pairs(splits[split], split)):
-            sets[split] = {split: made}
-    trained = set(args.classes)
-    if "train" in splits and isinstance(splits["train"].source, Path):
-        # A list may number people whose folders are named. A folder with several people in it names none.
-        folders = (os.path.basename(os.path.dirname(key)) for key in splits["train"].keys)
-        people_in = Counter(folder for folder, _ in set(zip(folders, np.asarray(splits["train"].labels), strict=True)))
-        trained |= {folder for folder, people in people_in.items() if people == 1}
-    for name, pairs in (item for named in sets.values() for item in named.items()):
-        prepare({name: pairs.images}, args, device)
-        common.say(f"{name}: {len(pairs.same):,} pairs of {len(pairs.images):,} images")
-        if seen := trained.intersection(class_names({"train": pairs.images})):
-            people = f"{len(seen)} people of {name}, such as {min(seen)},"
-            common.remark(f"warning: {people} are also trained on, so its figures are too good")
+        if split in splits and split not in sets:
+            pairs = make_pairs(splits[split], split)
+            if pairs:
+                sets[split] = {split: pairs}
+
+    trained = trained_people(splits, args)
+    for named in sets.values():
+        for name, pairs in named.items():
+            prepare({name: pairs.images}, args, device)
+            common.say(f"{name}: {len(pairs.same):,} pairs of {len(pairs.images):,} images")
+            seen = trained.intersection(class_names({"train": pairs.images}))
+            if seen:
+                people = f"{len(seen)} people of {name}, such as {min(seen)},"
+                common.remark(f"warning: {people} are also trained on, so its figures are too good")
     return sets
-
-
-def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", dict[str, dict[str, Pairs]]]:
-    """The training images and the sets of pairs. Also chooses the people, the image size and the length."""
-    splits, known = find_people(args), getattr(args, "classes", None)  # a resumed run has its people
-    args.classes = class_names({"train": splits["train"]})
-    class_numbers(splits["train"], args)  # which refuses images without a person
-    if "val" not in splits and args.val_fraction:
-        splits |= hold_out_people(splits["train"], args)
-    images = splits["train"]
-    args.classes, args.steps = known or class_names({"train": images}), run_length(args, len(images))
-    if len(args.classes) < (least := max(2, WORLD if args.partial_fc else 0)):
-        raise UserError(f"{args.data} has {len(args.classes)} people to train on: give at least {least}")
-    given = args.image_size
-    choose_shape(images, args, 112)
-    if args.model == "small" and not given and max(image_shape(args)) > 64:
-        args.image_size = PHOTO_SIZE
-    shape = " x ".join(map(str, image_shape(args)))
-    common.say(f"{args.data}: {len(images):,} images of {len(args.classes):,} people, as {shape}")
-    sets = open_sets(splits, args, device)
-    return prepare({"train": images}, args, device)["train"], sets
 
 
 def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
     """For --eval, where a flag that differs from the `saved` one was given. With no val, all unseen people are."""
     if args.pairs != saved["pairs"]:
         return {}
-    args.pairs = args.pairs if os.path.abspath(args.data) == os.path.abspath(saved["data"]) else None
+    if os.path.abspath(args.data) != os.path.abspath(saved["data"]):
+        args.pairs = None  # the run's lists belong to its own data
     splits = find_people(args)
     images = splits.pop("train")
-    unseen = ~np.isin(np.broadcast_to(np.array(images.labels, str), len(images)), args.classes)
+    labels = np.broadcast_to(np.array(images.labels, str), len(images))  # which may be None
+    unseen = ~np.isin(labels, args.classes)
     return {"val": images.subset(unseen), **splits}
 
 
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -848,21 +1050,66 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
 def complete_settings(args: Namespace) -> None:
     """Choose the settings that were left as None to suit the others, and refuse those that do not go together."""
-    recipe, (lr, weight_decay) = HEADS[args.head], RECIPES[args.optimizer]
-    defaults = {"lr": lr, "weight_decay": weight_decay, "scale": recipe.scale, "margin": recipe.margin}
-    defaults |= {"width": 24, "embedding": 128} if args.model == "small" else {"width": 64, "embedding": 512}
-    defaults["val_fraction"] = 0.0 if args.pairs else 0.1
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
+    recipe = HEADS[args.head]
+    lr, weight_decay = RECIPES[args.optimizer]
+    small = args.model == "small"
+    defaults = {
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "scale": recipe.scale,
+        "margin": recipe.margin,
+        "width": 24 if small else 64,
+        "embedding": 128 if small else 512,
+        "val_fraction": 0.0 if args.pairs else 0.1,
+    }
+    for name, value in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
     if args.batch_size < 2 * WORLD:
         raise UserError(f"--batch-size must be at least {2 * WORLD}: BatchNorm needs two images a process")
     if args.partial_fc and args.head in ("softmax", "sphereface2"):
         raise UserError(f"--partial-fc does not support --head {args.head}, which has a bias: choose another")
-    if args.margin < 1 and args.head in ("sphereface", "sphereface-r1", "sphereface-r2"):
+    if args.margin < 1 and recipe.multiplies:
         raise UserError(f"--margin multiplies the angle in --head {args.head}: give at least 1")
-    if (args.margin and not recipe.margin) or (args.head == "softmax" and args.scale != 1):
-        raise UserError(f"--head {args.head} has no {'--margin' if args.margin else '--scale'}: leave it out")
+    if args.margin and not recipe.margin:
+        raise UserError(f"--head {args.head} has no --margin: leave it out")
+    if args.head == "softmax" and args.scale != 1:
+        raise UserError("--head softmax has no --scale: leave it out")
+
+
+def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", dict[str, dict[str, Pairs]]]:
+    """The training images and the sets of pairs. Chooses the remaining settings: `args` does not change after this."""
+    complete_settings(args)
+    splits = find_people(args)
+    known = getattr(args, "classes", None)  # a resumed run has its people
+    args.classes = class_names({"train": splits["train"]})  # everyone, until some are held out
+    class_numbers(splits["train"], args)  # which refuses images without a person
+    if "val" not in splits and args.val_fraction:
+        splits |= hold_out_people(splits["train"], args)
+    images = splits["train"]
+    args.classes = known or class_names({"train": images})
+    least = max(2, WORLD) if args.partial_fc else 2
+    if len(args.classes) < least:
+        raise UserError(f"{args.data} has {len(args.classes)} people to train on: give at least {least}")
+
+    args.steps = run_length(args, len(images))
+    given_size = args.image_size
+    choose_shape(images, args, 112)  # sets args.channels and args.image_size
+    if args.model == "small" and not given_size and max(image_shape(args)) > 64:
+        args.image_size = PHOTO_SIZE
+    shape = " x ".join(map(str, image_shape(args)))
+    common.say(f"{args.data}: {len(images):,} images of {len(args.classes):,} people, as {shape}")
+    sets = open_sets(splits, args, device)
+    prepare({"train": images}, args, device)
+    return images, sets
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -870,19 +1117,20 @@ def main(argv: list[str] | None = None) -> None:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.embed or args.verify):
-            complete_settings(args)
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
-            sets = open_sets(splits_to_score(args, checkpoint["args"]), args, device)
+            splits = splits_to_score(args, checkpoint["args"])
+            sets = open_sets(splits, args, device)
             if not sets:
                 raise UserError(f"{args.data} has nothing to score: give --pairs, or people who were not trained on")
-            metrics = evaluate(model, sets[split := "test" if "test" in sets else "val"], args)[0]
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            split = "test" if "test" in sets else "val"
+            metrics, _ = evaluate(model, sets[split], args)
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif RANK == 0 and args.verify:
             verify(model, checkpoint, args)
         elif RANK == 0:

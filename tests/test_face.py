@@ -76,6 +76,15 @@ def test_losses_worked_by_hand(name, margin, expected):
     assert worked_example(name, margin)[0] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_row_of_heads_is_all_that_a_new_head_needs(monkeypatch, tmp_path):
+    recipe = face.Recipe(16, 0.2, true=lambda cos, m, _: cos - m, others=lambda cos, m: cos + m)
+    monkeypatch.setitem(face.HEADS, "mine", recipe)
+    args = face.parse_args(["--head", "mine", "--out", str(tmp_path)])
+    face.complete_settings(args)
+    assert (args.scale, args.margin) == (16, 0.2)
+    assert worked_example("mine", 0.175)[0] == pytest.approx(2.3084, abs=1e-4)  # as CosFace with twice the margin
+
+
 def test_gradients_through_the_margin_and_past_it():
     assert worked_example("arcface", 0.5)[1].tolist() == pytest.approx([-0.9496, 0.7122], abs=1e-4)
     x = torch.tensor([3.0, 4.0], requires_grad=True)
