@@ -11,6 +11,7 @@ consolidation (arXiv:1612.00796) and plain training. --data takes a named set, c
 
 Shapes: B images of P values, Gaussian latents of width D, J categories in all. Losses are nats an image. The model is
 of bits: each value is drawn as 1 with the chance that its grey level gives.
+The method ends with `train`. After it come EWC, the uses, the labels, the flags and the data.
 """
 
 import bisect
@@ -52,46 +53,64 @@ PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed s
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
     """Dense layers suit permuted pixels too. There is no BatchNorm, whose statistics would follow the newest task."""
-    hidden = [nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()]
-    return nn.Sequential(*hidden, nn.Linear(width, outputs))
+    return nn.Sequential(
+        nn.Linear(inputs, width),
+        nn.SiLU(),
+        nn.Linear(width, width),
+        nn.SiLU(),
+        nn.Linear(width, outputs),
+    )
 
 
 class MixedVAE(nn.Module):
-    """A Gaussian latent z and a category c. All J categories exist from the start; growing makes more active."""
+    """A Gaussian latent z and a category c. All J categories exist from the start; growing makes more active.
+
+    To try other networks, replace `encoder` or `decoder`, which only `encode` and `decode` call. The rest of the script
+    uses those two methods, `sample`, `forward` and `noise_width`.
+    """
 
     def __init__(self, values: int, width: int, latent: int, categories: int) -> None:
         super().__init__()
-        self.latent, self.categories = latent, categories
+        self.latent = latent
+        self.categories = categories
+        self.noise_width = latent + categories  # D + J: the normal draws that decide an image's z and c
         self.encoder = mlp(values, width, 2 * latent + categories)
         self.decoder = mlp(latent + categories, width, values)
 
     def encode(self, images: Tensor, active: int) -> tuple[Tensor, Tensor, Tensor]:
         """The (B, D) means and log-variances of q(z|x), and the (B, active) log q(c|x)."""
-        mean, log_var, logits = self.encoder(2 * images - 1).float().tensor_split([self.latent, 2 * self.latent], 1)
+        outputs = self.encoder(2 * images - 1).float()
+        mean, log_var, logits = outputs.tensor_split([self.latent, 2 * self.latent], 1)
         # A variance below the prior's keeps an image unlike all that were seen from costing thousands of nats.
         return mean, F.logsigmoid(log_var), logits[:, :active].log_softmax(1)
 
     def decode(self, z: Tensor, c: Tensor) -> Tensor:
         """The (B, P) logits of p(x|z, c), from (B, active) one-hot categories."""
-        return self.decoder(torch.cat([z, F.pad(c, (0, self.categories - c.shape[1]))], 1)).float()
+        c = F.pad(c, (0, self.categories - c.shape[1]))  # (B, J)
+        return self.decoder(torch.cat([z, c], 1)).float()
 
     def sample(self, noise: Tensor, active: int) -> Tensor:
         """The mean images of draws from the prior, given (B, D + J) normal noise."""
         z, scores = noise.tensor_split([self.latent], 1)
-        return self.decode(z, F.one_hot(scores[:, :active].argmax(1), active).to(z)).sigmoid()
+        c = F.one_hot(scores[:, :active].argmax(1), active)
+        return self.decode(z, c.to(z)).sigmoid()
 
     def forward(
         self, images: Tensor, noise: Tensor, active: int, temperature: Tensor | float = 1.0, reencode: bool = False
     ) -> dict[str, Tensor]:
         """The (B,) terms of the loss, and `log_q` of the categories, given (B, D + J) normal noise."""
-        (mean, log_var, log_q), (for_z, for_c) = self.encode(images, active), noise.tensor_split([self.latent], 1)
-        c = gumbel_softmax(log_q, for_c[:, :active], temperature)
-        logits = self.decode(mean + (log_var / 2).exp() * for_z, c)
+        mean, log_var, log_q = self.encode(images, active)
+        z_noise, c_noise = noise.tensor_split([self.latent], 1)
+        c = gumbel_softmax(log_q, c_noise[:, :active], temperature)
+        z = mean + (log_var / 2).exp() * z_noise
+        logits = self.decode(z, c)
         rec = F.binary_cross_entropy_with_logits(logits, images, reduction="none").sum(1)
-        kl = kl_from_prior(mean, log_var) + (log_q.exp() * log_q).sum(1) + math.log(active)  # c's prior is uniform
+        entropy = -(log_q.exp() * log_q).sum(1)
+        kl = kl_from_prior(mean, log_var) - entropy + math.log(active)  # c's prior is uniform
         terms = {"rec": rec, "kl": kl, "log_q": log_q}
         if reencode:  # reading c back from the reconstruction bounds their mutual information, so c is not ignored
-            terms["information"] = F.nll_loss(self.encode(logits.sigmoid(), active)[2], c.argmax(1), reduction="none")
+            _, _, read_back = self.encode(logits.sigmoid(), active)
+            terms["information"] = F.nll_loss(read_back, c.argmax(1), reduction="none")
         return terms
 
 
@@ -100,9 +119,11 @@ class MixedVAE(nn.Module):
 
 def gumbel_softmax(log_q: Tensor, normal: Tensor, temperature: Tensor | float) -> Tensor:
     """A one-hot draw from q that has the gradient of its relaxation (arXiv:1611.01144)."""
-    scores = log_q - (-torch.special.log_ndtr(normal)).log()  # normal to uniform to Gumbel noise
+    log_uniform = torch.special.log_ndtr(normal)
+    scores = log_q - (-log_uniform).log()  # which adds Gumbel noise
     soft = (scores / temperature).softmax(1)
-    return F.one_hot(scores.argmax(1), scores.shape[1]) + (soft - soft.detach())
+    hard = F.one_hot(scores.argmax(1), scores.shape[1])
+    return hard + (soft - soft.detach())
 
 
 def kl_from_prior(mean: Tensor, log_var: Tensor) -> Tensor:
@@ -112,23 +133,8 @@ def kl_from_prior(mean: Tensor, log_var: Tensor) -> Tensor:
 
 def consistency(teacher: Tensor, student: Tensor) -> Tensor:
     """KL(teacher || student) of log q(c|x). The student has more categories, and pays for giving them old images."""
-    return (teacher.exp() * (teacher - student[:, : teacher.shape[1]])).sum(1)
-
-
-def ewc_penalty(model: nn.Module, anchor: nn.Module, fisher: Iterable[Tensor]) -> Tensor:
-    triples = zip(model.parameters(), anchor.parameters(), fisher, strict=True)
-    return torch.stack([(importance * (weight - old).square()).sum() for weight, old, importance in triples]).sum() / 2
-
-
-def add_fisher(fisher: Iterable[Tensor], model: nn.Module, losses: Iterable[Tensor], count: int) -> None:
-    """Add the mean squared gradient of `count` single losses over all ranks. A batch's squared mean would be near 0."""
-    squares = [torch.zeros_like(weight) for weight in model.parameters()]
-    for loss in losses:
-        for total, gradient in zip(squares, torch.autograd.grad(loss, list(model.parameters())), strict=True):
-            total.addcmul_(gradient, gradient)
-    for importance, total in zip(fisher, squares, strict=True):
-        dist.all_reduce(total)
-        importance.add_(total / count)
+    shared = student[:, : teacher.shape[1]]
+    return (teacher.exp() * (teacher - shared)).sum(1)
 
 
 # ---- Tasks ----
@@ -137,10 +143,12 @@ def add_fisher(fisher: Iterable[Tensor], model: nn.Module, losses: Iterable[Tens
 def task_at(step: int, args: Namespace) -> tuple[int, int, int]:
     """The task of a step, the step within it (from 1), and its length."""
     task = bisect.bisect_left(args.boundaries, step) - 1
-    return task, step - args.boundaries[task], args.boundaries[task + 1] - args.boundaries[task]
+    start, end = args.boundaries[task : task + 2]
+    return task, step - start, end - start
 
 
 def active_categories(task: int, args: Namespace) -> int:
+    """With replay, each task adds its own. The other methods have them all from the start."""
     return args.categories * (task + 1 if args.method == "replay" else args.tasks)
 
 
@@ -153,14 +161,17 @@ def members(images: "Images", task: int, args: Namespace) -> Tensor:
     """The indices of a task's images."""
     if args.permute:
         return torch.arange(len(images))
-    return torch.from_numpy(np.flatnonzero(np.isin(np.asarray(images.labels, str), args.groups[task])))
+    in_task = np.isin(np.asarray(images.labels, str), args.groups[task])
+    return torch.from_numpy(np.flatnonzero(in_task))
 
 
 def pixel_order(task: int, args: Namespace) -> Tensor:
-    channels, *size = image_shape(args)
-    order = torch.arange(channels * math.prod(size)).view(channels, -1)
-    if args.permute and task:
-        order = order[:, torch.randperm(math.prod(size), generator=torch.Generator().manual_seed(task))]
+    """The (P,) order in which a task shows an image's values. The channels of a pixel move together."""
+    channels, height, width = image_shape(args)
+    order = torch.arange(channels * height * width).view(channels, -1)
+    if args.permute and task > 0:
+        generator = torch.Generator().manual_seed(task)
+        order = order[:, torch.randperm(height * width, generator=generator)]
     return order.flatten()
 
 
@@ -170,6 +181,19 @@ def task_batches(
     """The (B, P) images of each batch of indices, as the task shows them."""
     order = pixel_order(task, args).to(device)
     return (pixels.flatten(1)[:, order] / 255 for pixels in load(images, batches, args.workers, device))
+
+
+def real_batches(images: "Images", first: int, args: Namespace, device: torch.device) -> Iterator[Tensor]:
+    """This rank's real rows at each step from `first` on."""
+    for task, (start, end) in enumerate(itertools.pairwise(args.boundaries)):
+        if end < first:
+            continue
+        indices = members(images, task, args)
+        size = real_rows(task, args)
+        seed = common.hash32(args.seed, task)
+        own_steps = range(max(first - start, 1), end - start + 1)
+        batches = (indices[common.batch_indices(len(indices), size, seed, step)] for step in own_steps)
+        yield from task_batches(images, batches, task, args, device)
 
 
 # ---- Evaluation ----
@@ -182,10 +206,10 @@ def with_fixed_noise(
     device = next(model.parameters()).device
     batches = [batch for batch in common.shard(indices).split(images.batch_size) if len(batch)]
     for batch, grey in zip(batches, task_batches(images, batches, task, args, device), strict=True):
-        generators = [torch.Generator().manual_seed(common.hash32("draws", index)) for index in batch.tolist()]
-        levels = torch.stack([torch.rand(grey.shape[1], generator=g) for g in generators])
-        noise = torch.stack([torch.randn(model.latent + model.categories, generator=g) for g in generators])
-        yield (levels.to(grey) < grey).float(), noise.to(grey)
+        generators = [common.generator("draws", index) for index in batch.tolist()]
+        thresholds = torch.stack([torch.rand(grey.shape[1], generator=each) for each in generators])
+        noise = torch.stack([torch.randn(model.noise_width, generator=each) for each in generators])
+        yield (thresholds.to(grey) < grey).float(), noise.to(grey)
 
 
 @torch.no_grad()
@@ -193,42 +217,74 @@ def evaluate(model: MixedVAE, images: "Images", newest: int, args: Namespace) ->
     """The ELBO of each task up to `newest`, and of all their images together."""
     means = common.Means()
     for task in range(newest + 1):
-        for inputs, noise in with_fixed_noise(model, images, members(images, task, args), task, args):
+        indices = members(images, task, args)
+        for inputs, noise in with_fixed_noise(model, images, indices, task, args):
             terms = model(inputs, noise, active_categories(newest, args))
-            rec, kl = terms["rec"].mean(), terms["kl"].mean()
-            means.add(len(inputs), elbo=-rec - kl, rec=rec, kl=kl, **{f"task{task}/elbo": -rec - kl})
+            rec = terms["rec"].mean()
+            kl = terms["kl"].mean()
+            elbo = -rec - kl
+            means.add(len(inputs), elbo=elbo, rec=rec, kl=kl, **{f"task{task}/elbo": elbo})
     return means.result()
+
+
+def score_task(model: MixedVAE, data: "Splits", task: int, run: common.RunFolder) -> None:
+    """At a task's end, add its row to the table of forgetting, and log it unless `validate` just has."""
+    metrics = evaluate(model.eval(), data.get("val", data["train"]), task, run.args)
+    elbos = [metrics.get(f"task{earlier}/elbo", math.nan) for earlier in range(task + 1)]
+    run.state["table"].append(elbos)
+    if "val" in data and not run.evaluated:
+        run.log_val(metrics)
 
 
 def forgetting(table: list[list[float]]) -> float:
     """The ELBO that the earlier tasks have lost since each one ended, on average. Row i was measured after task i."""
-    losses = [row[-1] - table[-1][task] for task, row in enumerate(table[:-1]) if not math.isnan(row[-1])]
+    losses = []
+    for task, row in enumerate(table[:-1]):
+        if not math.isnan(row[task]):  # it is NaN if val has no image of the task
+            losses.append(row[task] - table[-1][task])
     return sum(losses) / max(len(losses), 1)
 
 
 def report_forgetting(table: list[list[float]], split: str) -> None:
-    common.say(f"{'ELBO on ' + split:<14}" + "".join(f"{f'task {task}':>10}" for task in range(len(table))))
+    heads = "".join(f"task {task}".rjust(10) for task in range(len(table)))
+    common.say(f"ELBO on {split:<6}{heads}")
     for task, row in enumerate(table):
-        common.say(f"{f'after task {task}':<14}" + "".join(f"{elbo:10.1f}" for elbo in row))
+        cells = "".join(f"{elbo:10.1f}" for elbo in row)
+        common.say(f"after task {task:<3}{cells}")
     common.say(f"forgetting: {forgetting(table):.1f} nats")
 
 
 @torch.no_grad()
-def draw_pictures(model: MixedVAE, images: "Images", newest: int, run: common.Run) -> None:
+def draw_pictures(model: MixedVAE, images: "Images", newest: int, run: common.RunFolder) -> None:
     """Two rows of inputs and reconstructions for each task; a row of samples for each category, with a z a column."""
-    args, device, rows = run.args, next(model.parameters()).device, []
+    args = run.args
+    device = next(model.parameters()).device
     active = active_categories(newest, args)
+    one_hots = torch.eye(active, device=device)
     common.seed_step(args.seed, 0)
+    rows = []
     for task in range(newest + 1):
-        indices, order = members(images, task, args), pixel_order(task, args)
-        inputs = images[indices[torch.linspace(0, len(indices) - 1, 10).long()]].flatten(1) / 255
-        mean, _, log_q = model.encode(inputs[:, order].bernoulli().to(device), active)
-        outputs = model.decode(mean, F.one_hot(log_q.argmax(1), active).to(mean)).sigmoid().cpu()
-        rows += [inputs, outputs[:, order.argsort()]]
+        indices = members(images, task, args)
+        shown = torch.linspace(0, len(indices) - 1, 10).long()
+        inputs = images[indices[shown]].flatten(1) / 255
+        order = pixel_order(task, args)
+        bits = inputs[:, order].bernoulli()
+        mean, _, log_q = model.encode(bits.to(device), active)
+        outputs = model.decode(mean, one_hots[log_q.argmax(1)]).sigmoid().cpu()
+        rows += [inputs, outputs[:, order.argsort()]]  # both in the true order
     z = torch.randn(10, args.latent).repeat(active, 1)
-    samples = model.decode(z.to(device), torch.eye(active, device=device).repeat_interleave(10, 0)).sigmoid()
+    samples = model.decode(z.to(device), one_hots.repeat_interleave(10, 0)).sigmoid()
     for name, pixels in {"reconstructions": torch.cat(rows), "samples": samples}.items():
         run.picture(name, torchvision.utils.make_grid(pixels.view(-1, *image_shape(args)), nrow=10))
+
+
+def validate(model: MixedVAE, data: "Splits", run: common.RunFolder) -> None:
+    """Draw pictures and log a val row. There is no best.pt, since a model that has seen fewer tasks would win."""
+    model.eval()
+    task, _, _ = task_at(run.step, run.args)
+    draw_pictures(model, data["train"], task, run)
+    if "val" in data:
+        run.log_val(evaluate(model, data["val"], task, run.args))
 
 
 # ---- Training ----
@@ -236,8 +292,19 @@ def draw_pictures(model: MixedVAE, images: "Images", newest: int, run: common.Ru
 
 def build_model(args: Namespace, device: torch.device) -> MixedVAE:
     common.seed_step(args.seed, 0)
-    model = MixedVAE(math.prod(image_shape(args)), args.width, args.latent, args.categories * args.tasks)
+    values = math.prod(image_shape(args))
+    model = MixedVAE(values, args.width, args.latent, args.categories * args.tasks)
     return model.eval().to(device)
+
+
+def distribute(model: MixedVAE, args: Namespace, device: torch.device) -> Any:
+    """The module that a training step calls: `model` under DDP."""
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    blank = torch.zeros(1, math.prod(image_shape(args)), device=device)
+    noise = blank.new_zeros(1, model.noise_width)
+    wrapped(blank, noise, 1)["rec"].sum().backward()
+    return torch.compile(wrapped) if args.compile else wrapped
 
 
 def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
@@ -249,12 +316,6 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
 def schedule(step: int, steps: int) -> float:
     """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
     rise = step / (0.05 * steps)
@@ -262,106 +323,147 @@ def schedule(step: int, steps: int) -> float:
     return min(rise, 1, fall)
 
 
-def score_task(model: MixedVAE, data: "Splits", task: int, run: common.Run) -> None:
-    """At a task's end, add its row to the table of forgetting, and log it unless --eval-every just has."""
-    row = evaluate(model, data.get("val", data["train"]), task, run.args)
-    run.state["table"].append([row.get(f"task{earlier}/elbo", math.nan) for earlier in range(task + 1)])
-    if "val" in data and run.state["evaluated"] < run.step:
-        run.log("val", row)
+def train(args: Namespace, device: torch.device) -> None:
+    data = open_experiment(args, device)
+    model = build_model(args, device)  # the student
+    teacher = copy.deepcopy(model).requires_grad_(False)  # the weights at the last boundary, which anchor EWC too
+    fisher = nn.ParameterList()  # for EWC: how much each weight matters to the earlier tasks
+    if args.method == "ewc":
+        fisher.extend(map(torch.zeros_like, model.parameters())).requires_grad_(False)
+    ddp_model = distribute(model, args, device)
+    groups = decay_groups(model.parameters(), args.weight_decay)
+    optimizer = torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+    replay = args.method == "replay"
+
+    run = common.RunFolder(args, fingerprint(data), best=None)
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, teacher=teacher, fisher=fisher, optimizer=optimizer, scaler=scaler)
+    table = run.state.setdefault("table", [])  # a row for each finished task; saved with the checkpoint
+    if args.init and run.step == 0:
+        weights = common.load_checkpoint(args.init)
+        common.take_weights(model, weights.get("model", weights), args.init)
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, data, run)
+
+    steps = range(run.step + 1, args.steps + 1)
+    batches = real_batches(data["train"], steps.start, args, device)
+    for step in steps:
+        task, own_step, own_steps = task_at(step, args)
+        # A boundary comes before begin_step, since its val row belongs to the step before.
+        if len(table) < task:  # going by the table, a resumed run crosses it exactly once
+            score_task(model, data, task - 1, run)
+            if args.method == "ewc":
+                losses, count = single_losses(model, data["train"], task - 1, args)
+                add_fisher(fisher, model, losses, count)
+            teacher.load_state_dict(model.state_dict())
+            optimizer.state.clear()
+
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        real = next(batches)
+        grey = real
+        # Drawn for the global batch, whose real rows come first, so that the number of processes changes nothing.
+        noise = torch.randn(args.batch_size, 2, model.noise_width, device=device)
+        thresholds = torch.rand(args.batch_size, real.shape[1], device=device)
+        teacher_noise, student_noise = common.shard(noise).unbind(1)
+        replayed = slice(len(real), None)  # the rows that the teacher fills
+        if replay and task > 0:
+            old_active = active_categories(task - 1, args)
+            samples = teacher.sample(teacher_noise[replayed], old_active)
+            grey = torch.cat([real, samples])
+        # As bits, the teacher's smooth images look like real ones; else the encoder would unlearn real ones.
+        inputs = (common.shard(thresholds) < grey).float()
+        temperature = torch.tensor(0.5 ** (own_step / own_steps))  # a new float would make torch.compile recompile
+
+        model.train()
+        optimizer.zero_grad()
+        with autocast:
+            terms = ddp_model(inputs, student_noise, active_categories(task, args), temperature, replay)
+        log_q = terms.pop("log_q")
+        terms = {name: term.mean() for name, term in terms.items()}
+        loss = terms["rec"] + terms["kl"]
+        if replay:
+            loss += args.information * terms["information"]
+        if replay and task > 0:
+            _, _, teacher_log_q = teacher.encode(inputs[replayed], old_active)
+            terms["consistency"] = consistency(teacher_log_q, log_q[replayed]).sum() / len(inputs)
+            loss += args.consistency * terms["consistency"]
+        if args.method == "ewc" and task > 0:
+            terms["penalty"] = ewc_penalty(model, teacher, fisher)
+            loss += args.ewc * terms["penalty"]
+        share = len(inputs) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
+        scaler.scale(loss * share).backward()
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
+        lr = args.lr * schedule(own_step, own_steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+        run.means.add(len(inputs), loss=loss, grad_norm=grad_norm, **terms)
+
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, data, run)
+
+    score_task(model, data, args.tasks - 1, run)
+    if "test" in data:
+        metrics = evaluate(model, data["test"], args.tasks - 1, args)
+        run.log_row("test", metrics)
+    report_forgetting(table, "val" if "val" in data else "train")
+    run.finish("--sample 64 --to FOLDER")  # saves last.pt as finished
+
+
+# ---- Elastic weight consolidation (--method ewc) ----
+
+
+def ewc_penalty(model: nn.Module, anchor: nn.Module, fisher: Iterable[Tensor]) -> Tensor:
+    """Half the squared distance from the anchor, with each weight counted by its Fisher information."""
+    distances = []
+    for weight, old, importance in zip(model.parameters(), anchor.parameters(), fisher, strict=True):
+        distances.append((importance * (weight - old).square()).sum())
+    return torch.stack(distances).sum() / 2
 
 
 def single_losses(model: MixedVAE, images: "Images", task: int, args: Namespace) -> tuple[Iterator, int]:
     """The -ELBO of each of this rank's share of some images of a task, and their number over all ranks."""
-    indices, active = members(images, task, args), active_categories(task, args)
+    indices = members(images, task, args)
     indices = indices[:: math.ceil(len(indices) / FISHER_IMAGES)]
-    rows = (row for batch in with_fixed_noise(model, images, indices, task, args) for row in zip(*batch, strict=True))
-    outputs = (model(image[None], noise[None], active, 0.5) for image, noise in rows)
-    return ((terms["rec"] + terms["kl"]).sum() for terms in outputs), len(indices)
+
+    def losses() -> Iterator[Tensor]:  # one at a time, so that only one graph is held
+        for inputs, noise in with_fixed_noise(model, images, indices, task, args):
+            for image, own_noise in zip(inputs, noise, strict=True):
+                terms = model(image[None], own_noise[None], active_categories(task, args), temperature=0.5)
+                yield (terms["rec"] + terms["kl"]).sum()
+
+    return losses(), len(indices)
 
 
-def real_batches(images: "Images", first: int, args: Namespace, device: torch.device) -> Iterator[Tensor]:
-    """This rank's real rows at each step from `first` on."""
-    for task, steps in itertools.groupby(range(first, args.steps + 1), lambda step: task_at(step, args)[0]):
-        indices, size, seed = members(images, task, args), real_rows(task, args), common.hash32(args.seed, task)
-        order = (indices[common.batch_indices(len(indices), size, seed, task_at(s, args)[1])] for s in steps)
-        yield from task_batches(images, order, task, args, device)
-
-
-def train(args: Namespace, device: torch.device) -> None:
-    data, model = open_experiment(args, device), build_model(args, device)
-    teacher = copy.deepcopy(model).requires_grad_(False)  # the weights at the last boundary, which anchor EWC too
-    zeros = [torch.zeros_like(weight) for weight in model.parameters()] if args.method == "ewc" else []
-    fisher = nn.ParameterList(zeros).requires_grad_(False)
-    optimizer = torch.optim.AdamW(decay_groups(model.parameters(), args.weight_decay), args.lr, (0.9, 0.95), fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    blank = (torch.zeros(1, n, device=device) for n in (math.prod(image_shape(args)), args.latent + model.categories))
-    ddp_model(*blank, 1)["rec"].sum().backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    parts = {"model": model, "teacher": teacher, "fisher": fisher, "optimizer": optimizer, "scaler": scaler}
-    run = common.Run(args, fingerprint(data), None, **parts)
-    table = run.state.setdefault("table", [])  # a row for each finished task
-    if args.init and run.step == 0:
-        weights = common.load_checkpoint(args.init)
-        common.take_weights(model, weights.get("model", weights), args.init)
-    batches, replays = real_batches(data["train"], run.step + 1, args, device), args.method == "replay"
-
-    for stretch in run.stretches():
-        for step in stretch:
-            task, own_step, own_steps = task_at(step, args)
-            if len(table) < task:  # a boundary; the table is saved, so that a resume crosses it exactly once
-                score_task(model.eval(), data, task - 1, run)
-                if args.method == "ewc":
-                    add_fisher(fisher, model, *single_losses(model, data["train"], task - 1, args))
-                teacher.load_state_dict(model.state_dict())
-                optimizer.state.clear()
-
-            model.train()
-            common.seed_step(args.seed, step)
-            # Drawn for the global batch, whose real rows come first, so that the number of processes changes nothing.
-            draws = common.shard(torch.randn(args.batch_size, 2, args.latent + model.categories, device=device))
-            (for_teacher, for_student), real = draws.unbind(1), next(batches)
-            grey = real
-            if replays and task:
-                grey = torch.cat([real, teacher.sample(for_teacher[len(real) :], active_categories(task - 1, args))])
-            # As bits, the teacher's smooth images look like real ones; else the encoder would unlearn real ones.
-            inputs = (common.shard(torch.rand(args.batch_size, grey.shape[1], device=device)) < grey).float()
-            temperature = torch.tensor(0.5 ** (own_step / own_steps))
-
-            optimizer.zero_grad()
-            with autocast:
-                terms = ddp_model(inputs, for_student, active_categories(task, args), temperature, replays)
-            log_q, means = terms.pop("log_q"), {name: term.mean() for name, term in terms.items()}
-            loss = means["rec"] + means["kl"] + args.information * means.get("information", 0)
-            if replays and task:
-                taught = teacher.encode(inputs[len(real) :], active_categories(task - 1, args))[2]
-                means["consistency"] = consistency(taught, log_q[len(real) :]).sum() / len(inputs)
-                loss = loss + args.consistency * means["consistency"]
-            if args.method == "ewc" and task:
-                means["penalty"] = ewc_penalty(model, teacher, fisher)
-                loss = loss + args.ewc * means["penalty"]
-            # Ranks may differ in size, and DDP averages over them.
-            scaler.scale(loss * (len(inputs) * WORLD / args.batch_size)).backward()
-            scaler.unscale_(optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
-            for group in optimizer.param_groups:
-                group["lr"] = lr = args.lr * schedule(own_step, own_steps)
-            scaler.step(optimizer)
-            scaler.update()
-            run.end_step(step, lr, loss=loss, grad_norm=grad_norm, **means)
-
-        model.eval()
-        task = task_at(run.step, args)[0]
-        draw_pictures(model, data["train"], task, run)
-        if "val" in data:
-            run.log("val", evaluate(model, data["val"], task, args))
-    score_task(model, data, args.tasks - 1, run)
-    if "test" in data:
-        run.log("test", evaluate(model, data["test"], args.tasks - 1, args))
-    report_forgetting(table, "val" if "val" in data else "train")
-    run.finish("--sample 64 --to FOLDER")
+def add_fisher(fisher: Iterable[Tensor], model: nn.Module, losses: Iterable[Tensor], count: int) -> None:
+    """Add the mean squared gradient of `count` single losses over all ranks. A batch's squared mean would be near 0."""
+    weights = list(model.parameters())
+    squares = [torch.zeros_like(weight) for weight in weights]
+    for loss in losses:
+        gradients = torch.autograd.grad(loss, weights)
+        for total, gradient in zip(squares, gradients, strict=True):
+            total.addcmul_(gradient, gradient)
+    for importance, total in zip(fisher, squares, strict=True):
+        dist.all_reduce(total)  # or each rank would have a penalty from its own images alone
+        importance += total / count
 
 
 # ---- Use ----
@@ -369,13 +471,15 @@ def train(args: Namespace, device: torch.device) -> None:
 
 @torch.no_grad()
 def use(model: MixedVAE, task: int, args: Namespace) -> None:
-    to, device = Path(args.to or "samples"), next(model.parameters()).device
-    if (to / f"{args.sample:06d}.png").exists():
-        raise UserError(f"{to} holds more samples than these would replace: empty it, or give another --to")
-    noise = torch.randn(args.sample, args.latent + model.categories)
+    folder = Path(args.to or "samples")
+    if (folder / f"{args.sample:06d}.png").exists():
+        raise UserError(f"{folder} holds more samples than these would replace: empty it, or give another --to")
+    device = next(model.parameters()).device
+    noise = torch.randn(args.sample, model.noise_width)
     batches = (model.sample(batch.to(device), active_categories(task, args)) for batch in noise.split(64))
     pictures = (picture.view(image_shape(args)) for batch in batches for picture in batch)
-    write_pictures(to, Path(args.checkpoint), [f"{index:06d}" for index in range(args.sample)], pictures)
+    names = [f"{index:06d}" for index in range(args.sample)]
+    write_pictures(folder, Path(args.checkpoint), names, pictures)
 
 
 def write_pictures(folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor]) -> None:
@@ -392,7 +496,7 @@ def write_pictures(folder: Path, source: Path, names: list[str], pictures: Itera
     common.remark(f"wrote {len(files)} pictures to {folder}")
 
 
-# ---- Data ----
+# ---- Labels ----
 
 
 def class_names(data: "Splits") -> list[str]:
@@ -432,16 +536,18 @@ def choose_groups(data: "Splits", args: Namespace) -> None:
         raise UserError(f"{args.data} has no labels to make tasks of: give train_labels in a .npz, or --permute")
     args.classes = getattr(args, "classes", class_names(data))
     for images in data.values():
-        class_numbers(images, args)
+        class_numbers(images, args)  # refuses missing and unknown labels
     args.tasks = args.tasks or len(args.groups or args.classes[:5])
-    if args.tasks > len(args.classes) and not args.groups:
-        problem = f"{args.data} has {len(args.classes)} classes for {args.tasks} tasks"
-        raise UserError(f"{problem}: lower --tasks, or --permute")
-    args.groups = args.groups or [group.tolist() for group in np.array_split(args.classes, args.tasks)]
+    if not args.groups:
+        if args.tasks > len(args.classes):
+            problem = f"{args.data} has {len(args.classes)} classes for {args.tasks} tasks"
+            raise UserError(f"{problem}: lower --tasks, or --permute")
+        args.groups = [group.tolist() for group in np.array_split(args.classes, args.tasks)]
     if args.tasks != len(args.groups):
         raise UserError(f"--tasks is {args.tasks}, but there are {len(args.groups)} groups of classes: leave it out")
-    if unknown := [name for group in args.groups for name in group if name not in args.classes]:
-        raise UserError(f"--groups has no class {unknown[0]} to take: choose from {', '.join(args.classes)}")
+    for name in itertools.chain(*args.groups):
+        if name not in args.classes:
+            raise UserError(f"--groups has no class {name} to take: choose from {', '.join(args.classes)}")
     for task, group in enumerate(args.groups):
         common.say(f"task {task}: {', '.join(group)}")
         if not len(members(data["train"], task, args)):
@@ -450,24 +556,7 @@ def choose_groups(data: "Splits", args: Namespace) -> None:
             common.remark(f"warning: task {task} has no val image, so its forgetting is not measured")
 
 
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Also chooses the tasks and the steps at which they end."""
-    data = open_data(args, device)
-    if args.permute:
-        args.tasks = args.tasks or 5
-    else:
-        choose_groups(drop_unlabelled_test(data), args)
-    args.steps = run_length(args, len(data["train"]))
-    if args.steps < args.tasks:
-        raise UserError(f"{args.steps} steps are too few for {args.tasks} tasks: raise --steps or --epochs")
-    args.boundaries = getattr(args, "boundaries", [task * args.steps // args.tasks for task in range(args.tasks + 1)])
-    if args.steps != args.boundaries[-1]:
-        remedy = f"give --steps {args.boundaries[-1]}, or start a new run with another --out"
-        raise UserError(f"the run's length fixed the tasks' boundaries, so it cannot be extended or cut: {remedy}")
-    return data
-
-
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -536,29 +625,55 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses the tasks and the steps at which they end: `args` does not change after this."""
+    if args.batch_size < WORLD:
+        raise UserError(f"--batch-size must be at least {WORLD}: an image a process")
+    if args.groups and args.permute:
+        raise UserError("--groups and --permute are two ways to make tasks: give one of them")
+    data = open_data(args, device)  # sets args.channels and args.image_size
+    if args.permute:
+        args.tasks = args.tasks or 5
+    else:
+        data = drop_unlabelled_test(data)
+        choose_groups(data, args)  # sets args.classes, args.tasks and args.groups
+    args.steps = run_length(args, len(data["train"]))
+    if args.steps < args.tasks:
+        raise UserError(f"{args.steps} steps are too few for {args.tasks} tasks: raise --steps or --epochs")
+    if "boundaries" not in args:  # a checkpoint brings its own
+        args.boundaries = [task * args.steps // args.tasks for task in range(args.tasks + 1)]
+    if args.steps != args.boundaries[-1]:
+        remedy = f"give --steps {args.boundaries[-1]}, or start a new run with another --out"
+        raise UserError(f"the run's length fixed the tasks' boundaries, so it cannot be extended or cut: {remedy}")
+    return data
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.sample):
-            if args.batch_size < WORLD:
-                raise UserError(f"--batch-size must be at least {WORLD}: an image a process")
-            if args.groups and args.permute:
-                raise UserError("--groups and --permute are two ways to make tasks: give one of them")
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
-        task = task_at(checkpoint["step"], args)[0]
+        task, _, _ = task_at(checkpoint["step"], args)
         if args.eval:
-            data = open_data(args, device) if args.permute else drop_unlabelled_test(open_data(args, device))
-            split = next((s for s in ("test", "val") if s in data), "train")
+            data = open_data(args, device)
             if not args.permute:
-                class_numbers(data[split], args)
+                data = drop_unlabelled_test(data)
+                class_numbers(data[scored_split(data)], args)  # refuses missing and unknown labels
+            split = scored_split(data)
             metrics = evaluate(model, data[split], task, args)
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif RANK == 0:
             use(model, task, args)
 
