@@ -11,6 +11,7 @@ of class folders or a .npz gives the large images themselves.
     python train_saccade.py --checkpoint runs/train_saccade/last.pt --predict runs/train_saccade/scene.png
 
 Shapes: B images, C channels, H x W pixels from 0 to 1, T fixations, N windows, K classes. Places are (row, column).
+The method ends with `train`. After it come the optimiser, the uses, the scenes, the labels, the flags and the data.
 """
 
 import contextlib
@@ -55,50 +56,82 @@ def crop(images: Tensor, centres: Tensor, side: int) -> Tensor:
 
     The gradient reaches the centres through the blend alone, so autograd keeps a patch; grid_sample keeps the image.
     """
+    count, _, height, width = images.shape
     corners = centres - side / 2
-    whole, steps = corners.detach().floor(), torch.arange(side + 1, device=images.device)
-    rows, columns = whole.long().T[..., None] + steps  # each (B, side + 1)
+    whole = corners.detach().floor()
     down, right = (corners - whole).T[..., None, None, None]  # the fractions of a pixel that are left
-    y, x = rows.clamp(0, images.shape[2] - 1), columns.clamp(0, images.shape[3] - 1)
-    patches = images[torch.arange(len(images), device=images.device)[:, None, None], :, y[:, :, None], x[:, None]]
-    patches = patches * ((y == rows)[:, :, None] & (x == columns)[:, None])[..., None]  # channels last
+
+    # Gather the whole pixels that each crop touches.
+    offsets = torch.arange(side + 1, device=images.device)
+    batch = torch.arange(count, device=images.device)[:, None, None]
+    rows = whole[:, 0, None, None].long() + offsets[:, None]  # (B, side + 1, 1)
+    columns = whole[:, 1, None, None].long() + offsets  # (B, 1, side + 1)
+    y = rows.clamp(0, height - 1)
+    x = columns.clamp(0, width - 1)
+    inside = (y == rows) & (x == columns)
+    patches = images[batch, :, y, x] * inside[..., None]  # (B, side + 1, side + 1, C)
+
+    # Blend neighbouring rows, then neighbouring columns.
     patches = patches[:, :-1].lerp(patches[:, 1:], down)
-    return patches[:, :, :-1].lerp(patches[:, :, 1:], right).permute(0, 3, 1, 2)
+    patches = patches[:, :, :-1].lerp(patches[:, :, 1:], right)
+    return patches.movedim(3, 1)
 
 
 class Reader(nn.Module):
-    """The features of an image of any size. Their maximum over places forgives a crop that is a little off."""
+    """The features of an image of any size. Their maximum over places forgives a crop that is a little off.
+
+    To try another network, replace this class. Saccader makes it, and uses only `forward` and `feature_width`.
+    """
 
     sight = 23  # the side that a feature sees
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.layers, self.norm = nn.Sequential(), nn.LayerNorm(8 * width)
-        for inputs, outputs, stride in [(channels, 1, 2), (width, 2, 2), (2 * width, 4, 1), (4 * width, 8, 1)]:
+        self.layers = nn.Sequential()
+        for outputs, stride in [(width, 2), (2 * width, 2), (4 * width, 1), (8 * width, 1)]:
             # With padding, the edges would win the maximum, and learning would start many times later.
-            self.layers.extend([conv := nn.Conv2d(inputs, outputs * width, 3, stride, bias=False), nn.ReLU()])
+            conv = nn.Conv2d(channels, outputs, 3, stride, bias=False)
             nn.init.kaiming_normal_(conv.weight)
+            self.layers.extend([conv, nn.ReLU()])
+            channels = outputs
+        self.norm = nn.LayerNorm(channels)
+        self.feature_width = channels
 
     def forward(self, images: Tensor) -> Tensor:
-        lacking = max(0, math.ceil((self.sight - min(images.shape[2:])) / 2))
-        return self.norm(self.layers(F.pad(8 * images - 4, [lacking] * 4)).amax((2, 3)))
+        """(B, feature_width) features. An image that is smaller than `sight` is padded."""
+        lacking = max(0, self.sight - min(images.shape[2:]))
+        centred = F.pad(8 * images - 4, [math.ceil(lacking / 2)] * 4)
+        return self.norm(self.layers(centred).amax((2, 3)))
 
 
 class Locator(nn.Module):
-    """Scores each window from the proxy under and around it, and from the state that earlier crops have left."""
+    """Scores each window from the proxy under and around it, and from the state that earlier crops have left.
 
-    def __init__(self, channels: int, width: int, cells: int, recurrent: bool) -> None:
+    To try another, replace this class. Saccader makes it, and uses only `forward` and `remember`.
+    """
+
+    def __init__(self, channels: int, width: int, cells: int, recurrent: bool, feature_width: int = 0) -> None:
         super().__init__()
-        self.look, self.propose = nn.Conv2d(channels, width, cells + 2, padding=1), nn.Linear(width, 3, bias=False)
+        self.look = nn.Conv2d(channels, width, cells + 2, padding=1)
+        self.propose = nn.Linear(width, 3, bias=False)
         nn.init.zeros_(self.propose.weight)  # so the posterior starts as the prior
         if recurrent:
-            self.memory, self.attend = nn.GRUCell(8 * width + 2, 4 * width), nn.Linear(4 * width, width)
+            feature_width = feature_width or 8 * width  # the reader's
+            self.memory = nn.GRUCell(feature_width + 2, 4 * width)
+            self.attend = nn.Linear(4 * width, width)
 
     def forward(self, proxy: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The (B, N) logits to add to the prior's, and (B, N, 2) shifts from -1 to 1."""
-        features = F.relu(self.look(8 * (proxy - proxy.mean((2, 3), keepdim=True)))).flatten(2).mT
-        outputs = self.propose(features if state is None else features * (1 + self.attend(state)[:, None])).float()
+        centred = 8 * (proxy - proxy.mean((2, 3), keepdim=True))
+        features = F.relu(self.look(centred)).flatten(2).mT  # (B, N, width)
+        if state is not None:
+            features = features * (1 + self.attend(state)[:, None])
+        outputs = self.propose(features).float()
         return outputs[..., 0], outputs[..., 1:].tanh()
+
+    def remember(self, features: Tensor, place: Tensor, state: Tensor | None) -> Tensor:
+        """The next state, from the reader's features of a crop and its (B, 2) place, from -1 to 1."""
+        return self.memory(torch.cat([features, place], 1), state)
 
 
 class Saccader(nn.Module):
@@ -106,20 +139,28 @@ class Saccader(nn.Module):
 
     def __init__(self, channels: int, classes: int, args: Namespace) -> None:
         super().__init__()
-        self.kind, self.window, self.shrink, self.prior = args.model, args.window, args.shrink, args.prior
+        self.kind = args.model
+        self.window = args.window
+        self.shrink = args.shrink
+        self.prior = args.prior
         self.fixations = args.fixations if self.kind in ("saccade", "prior") else 0
         self.cells = self.window // self.shrink  # a window's side in pixels of the proxy
-        self.reader, self.head = Reader(channels, args.width), nn.Linear(8 * args.width, classes)
+        self.reader = Reader(channels, args.width)
+        self.head = nn.Linear(self.reader.feature_width, classes)
         nn.init.zeros_(self.head.weight)  # or the first costs would be noise, from which the locator would learn
-        self.locator = Locator(channels, args.width, self.cells, self.fixations > 1) if self.kind == "saccade" else None
+        self.locator = None
+        if self.kind == "saccade":
+            recurrent = self.fixations > 1
+            self.locator = Locator(channels, args.width, self.cells, recurrent, self.reader.feature_width)
 
     def windows(self, proxy: Tensor) -> tuple[Tensor, Tensor]:
         """The (N, 2) centres of all windows, a proxy pixel apart, and the (B, N) prior logits: their brightness."""
         brightness = F.avg_pool2d(proxy.mean(1), self.cells, stride=1)
-        corners = torch.cartesian_prod(*(torch.arange(side, device=proxy.device) for side in brightness.shape[1:]))
-        least, most = brightness.flatten(1).aminmax(dim=1, keepdim=True)
-        logits = self.prior * (brightness.flatten(1) - least) / (most - least + 1e-6)
-        return corners * self.shrink + self.window / 2, logits
+        rows, columns = (torch.arange(side, device=proxy.device) for side in brightness.shape[1:])
+        centres = torch.cartesian_prod(rows, columns) * self.shrink + self.window / 2
+        brightness = brightness.flatten(1)
+        least, most = brightness.aminmax(dim=1, keepdim=True)
+        return centres, self.prior * (brightness - least) / (most - least + 1e-6)
 
     def forward(self, images: Tensor, draws: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The (B, K) logits, the (B, T, 2) fixations, and the (B,) log-probability and KL of their windows.
@@ -127,31 +168,51 @@ class Saccader(nn.Module):
         Windows are sampled by the (B, T) uniform `draws`; without them the likeliest are taken.
         """
         proxy = images if self.kind == "full" else F.avg_pool2d(images, self.shrink)
-        path, (chosen, kl) = images.new_zeros(len(images), 0, 2), images.new_zeros(2, len(images))
+        path = images.new_zeros(len(images), 0, 2)
+        path_log_q = images.new_zeros(len(images))
+        kl = images.new_zeros(len(images))
         if not self.fixations:
-            return self.head(self.reader(proxy)).float(), path, chosen, kl
-        (grid, prior), state, features = self.windows(proxy), None, []
+            return self.head(self.reader(proxy)).float(), path, path_log_q, kl
+
+        grid, prior = self.windows(proxy)
+        state = None
+        features = []
         for turn in range(self.fixations):
-            scores, shifts = self.locator(proxy, state) if self.locator else (0, grid.new_zeros(*prior.shape, 2))
-            log_q, log_p = (prior + scores).log_softmax(1), prior.log_softmax(1)
+            # Choose a window.
+            log_p = prior.log_softmax(1)
+            log_q = log_p
+            if self.locator:
+                scores, shifts = self.locator(proxy, state)
+                log_q = (prior + scores).log_softmax(1)
             window = log_q.argmax(1, keepdim=True) if draws is None else draw_index(log_q, draws[:, turn, None])
-            chosen, kl = chosen + log_q.gather(1, window)[:, 0], kl + (log_q.exp() * (log_q - log_p)).sum(1)
-            centres = grid[window] + REACH * self.shrink * shifts.take_along_dim(window[..., None], 1)  # (B, 1, 2)
-            features.append(self.reader(crop(images, centres[:, 0], self.window)))
+            path_log_q = path_log_q + log_q.gather(1, window)[:, 0]
+            kl = kl + (log_q.exp() * (log_q - log_p)).sum(1)
+
+            # Refine its centre, and read the crop there.
+            centres = grid[window]  # (B, 1, 2)
+            if self.locator:
+                centres = centres + REACH * self.shrink * shifts.take_along_dim(window[..., None], 1)
+            crops = crop(images, centres[:, 0], self.window)
+            features.append(self.reader(crops))
             path = torch.cat([path, centres.detach()], 1)
+
+            # Prepare to look elsewhere.
             prior = prior - 100 * near(grid, centres, APART * self.window)  # finite, in case no other window is left
             if self.locator and turn + 1 < self.fixations:
                 place = 2 * path[:, -1] / max(images.shape[2:]) - 1
-                state = self.locator.memory(torch.cat([features[-1].detach(), place], 1), state)
-        return self.head(torch.stack(features).mean(0)).float(), path, chosen, kl
+                state = self.locator.remember(features[-1].detach(), place, state)
+        logits = self.head(torch.stack(features).mean(0))
+        return logits.float(), path, path_log_q, kl
 
 
 def draw_index(log_q: Tensor, uniform: Tensor) -> Tensor:
-    below = log_q.detach().exp().cumsum(1)
-    return (below < uniform * below[:, -1:]).sum(1, keepdim=True)
+    """(B, 1) samples of (B, N) distributions, as (B, 1) uniform draws decide."""
+    cumulative = log_q.detach().exp().cumsum(1)
+    return (cumulative < uniform * cumulative[:, -1:]).sum(1, keepdim=True)
 
 
 def near(places: Tensor, others: Tensor, distance: float) -> Tensor:
+    """Whether (..., 2) places are within a distance of others, in both row and column."""
     return (places - others).abs().amax(-1) < distance
 
 
@@ -162,85 +223,20 @@ def label_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """(B,) cross-entropies against (B, objects) labels; with several, each class is present or absent on its own."""
     if labels.shape[1] == 1:
         return F.cross_entropy(logits, labels[:, 0], reduction="none")
-    return F.binary_cross_entropy_with_logits(logits, present(labels, logits.shape[1]).float(), reduction="none").sum(1)
+    targets = present(labels, logits.shape[1]).float()
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
 
 def present(labels: Tensor, classes: int) -> Tensor:
+    """(B, K): which classes are among the (B, objects) labels."""
     return F.one_hot(labels, classes).any(1)
 
 
 def standard_costs(losses: Tensor, count: int) -> Tensor:
     """How much worse than the global batch each image did. Times log q, it gives the score function's gradient."""
-    deviation, mean = torch.std_mean(common.gather(losses, count), correction=0)
+    all_losses = common.gather(losses, count)  # or the baseline would depend on the number of processes
+    deviation, mean = torch.std_mean(all_losses, correction=0)
     return (losses.detach() - mean) / (deviation + 1e-6)
-
-
-# ---- Scenes ----
-
-
-def paste(tiles: Tensor, corners: Tensor, side: int, background: float) -> Tensor:
-    """(B, side, side, C) canvases with the (B, M, s, s, C) tiles at their (B, M, 2) corners."""
-    canvas, size = tiles.new_full((len(tiles), side, side, tiles.shape[4]), background), tiles.shape[2]
-    squares = canvas.unfold(1, size, 1).unfold(2, size, 1).movedim(3, 5)  # a view of the square at every corner
-    squares[torch.arange(len(tiles), device=tiles.device)[:, None], corners[..., 0], corners[..., 1]] = tiles
-    return canvas
-
-
-def make_scenes(items: Tensor, draws: Tensor, args: Namespace) -> tuple[Tensor, Tensor]:
-    """Scenes from (B, 4, C, window, window) items and (B, 4, 3) uniform draws, with their targets' centres.
-
-    Each item lies in a quadrant of its own, on a marker. The first --objects are the targets, whose markers are bright
-    at the top; the others' are bright at the left. Each item loses its mean under every pixel of the proxy, so the
-    proxy shows the markers alone, and only the labels can teach which of them matter.
-    """
-    side, cell, quadrants = args.window, args.shrink, draws[..., 0].argsort(1)
-    corners = (draws[..., 1:] * (args.image_size // 2 - side)).long()
-    corners += torch.stack([quadrants // 2, quadrants % 2], 2) * (args.image_size // 2)
-    top = torch.where(torch.arange(side, device=items.device) < side / 2, 0.4, 0.15)[:, None].expand(side, side)
-    markers = torch.stack([top if item < args.objects else top.T for item in range(4)]).expand(len(items), -1, -1, -1)
-    # Work on tiles that line up with the proxy's pixels, so that the cost does not grow with the scene.
-    layers = torch.cat([markers[..., None], items.movedim(2, 4)], 4).flatten(0, 1)[:, None]
-    tiles = paste(layers, corners.view(-1, 1, 2) % cell, side + cell, 0)  # channel 0 is the marker
-    tiles = tiles.unflatten(2, (-1, cell)).unflatten(1, (-1, cell))  # dimensions 2 and 4 lie within a proxy pixel
-    tiles = 0.3 + tiles[..., :1] + 0.3 * (tiles[..., 1:] - tiles[..., 1:].mean((2, 4), keepdim=True))
-    tiles = tiles.view(len(items), 4, side + cell, side + cell, -1)
-    scenes = paste(tiles, corners - corners % cell, args.image_size, 0.3).permute(0, 3, 1, 2)
-    return scenes, corners[:, : args.objects] + side / 2
-
-
-def labelled_batches(
-    images: "Images", plans: Iterable[tuple[Tensor, Tensor]], args: Namespace, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """Inputs, (B, objects) labels and the targets' centres if known, from (B,) indices with (B, 4, 4) uniform draws.
-
-    In a scene, the indexed image is the first target, and the draws pick the other three items and all the places.
-    """
-
-    def pick(indices: Tensor, draws: Tensor) -> Tensor:
-        others = (draws[:, 1:, 3].double() * len(images)).long()
-        return torch.cat([indices[:, None], others], 1) if args.scenes else indices[:, None]
-
-    labels, (plans, ahead) = class_numbers(images, args), itertools.tee(plans)
-    batches = load(images, (pick(*plan).flatten() for plan in ahead), args.workers, device)
-    for (indices, draws), pixels in zip(plans, batches, strict=True):
-        inputs, centres = pixels / 255, None
-        if args.scenes:
-            inputs, centres = make_scenes(inputs.unflatten(0, (-1, 4)), draws[..., :3].to(device), args)
-        yield inputs, labels[pick(indices, draws)[:, : args.objects]].to(device), centres
-
-
-def fixed_plans(images: "Images", indices: Tensor, args: Namespace) -> list[tuple[Tensor, Tensor]]:
-    """For evaluation: an image's scene depends on its index alone."""
-    draws = torch.rand(len(images), 4, 4, generator=torch.Generator().manual_seed(0))
-    size = replace(images, shape=image_shape(args)).batch_size
-    return [(batch, draws[batch]) for batch in indices.split(size) if len(batch)]
-
-
-def step_plan(count: int, step: int, args: Namespace) -> tuple[Tensor, Tensor]:
-    """Workers read ahead of the loop, so the scenes have a generator of their own."""
-    generator = torch.Generator().manual_seed(common.hash32(args.seed, step, "scenes"))
-    draws = common.shard(torch.rand(args.batch_size, 4, 4, generator=generator))
-    return common.batch_indices(count, args.batch_size, args.seed, step), draws
 
 
 # ---- Evaluation ----
@@ -248,43 +244,73 @@ def step_plan(count: int, step: int, args: Namespace) -> tuple[Tensor, Tensor]:
 
 def decide(logits: Tensor, objects: int) -> Tensor:
     """(B, K): which classes the model names."""
-    return logits > 0 if objects > 1 else present(logits.argmax(1, keepdim=True), logits.shape[1])
+    if objects > 1:
+        return logits > 0
+    return present(logits.argmax(1, keepdim=True), logits.shape[1])
 
 
 @torch.no_grad()
 def evaluate(model: Saccader, images: "Images", args: Namespace) -> dict[str, float]:
-    plans, means = fixed_plans(images, common.shard(torch.arange(len(images))), args), common.Means()
-    for inputs, labels, targets in labelled_batches(images, plans, args, model.head.weight.device):
+    device = next(model.parameters()).device
+    means = common.Means()
+    indices = common.shard(torch.arange(len(images)))
+    plans = fixed_plans(images, indices, args)
+    for inputs, labels, targets in labelled_batches(images, plans, args, device):
         logits, path, _, kl = model(inputs)
-        named, true = decide(logits, args.objects), present(labels, logits.shape[1])
-        values = {"top1": (named == true).all(1), "loss": label_loss(logits, labels), "kl": kl}
-        values |= {"right": (named & true).sum(1), "claims": named.sum(1) + true.sum(1)}
+        named = decide(logits, args.objects)
+        true = present(labels, logits.shape[1])
+        values = {
+            "top1": (named == true).all(1),
+            "loss": label_loss(logits, labels),
+            "kl": kl,
+            "right": (named & true).sum(1),  # this and the next are for F1
+            "claims": named.sum(1) + true.sum(1),
+        }
         if targets is not None and model.fixations:
             hits = near(path[:, :, None], targets[:, None], 0.375 * args.window)  # (B, T, objects)
-            values |= {"on_target": hits.any(2), "found": hits.any(1)}
+            values["on_target"] = hits.any(2)
+            values["found"] = hits.any(1)
         means.add(len(inputs), **{name: value.double().mean() for name, value in values.items()})
-    row = means.result()
-    f1 = 2 * row.pop("right") / row.pop("claims")
-    return row | {"f1": f1} if args.objects > 1 else row
+    metrics = means.result()
+    f1 = 2 * metrics.pop("right") / metrics.pop("claims")
+    if args.objects > 1:
+        metrics["f1"] = f1
+    return metrics
 
 
 @torch.no_grad()
-def draw_pictures(model: Saccader, images: "Images", run: common.Run) -> None:
-    args, plans = run.args, fixed_plans(images, torch.linspace(0, len(images) - 1, 8).long(), run.args)
-    inputs = torch.cat([batch[0] for batch in labelled_batches(images, plans, args, model.head.weight.device)])
-    path, marked = model(inputs)[1], inputs.expand(-1, 3, -1, -1).cpu()
-    boxes = torch.cat([path.flip(2) - args.window / 2, path.flip(2) + args.window / 2], 2).cpu()
+def draw_pictures(model: Saccader, images: "Images", run: common.RunFolder) -> None:
+    """The proxies of eight inputs, one input to try --predict on, and the fixations with their crops."""
+    args = run.args
+    device = next(model.parameters()).device
+    indices = torch.linspace(0, len(images) - 1, 8).long()
+    batches = labelled_batches(images, fixed_plans(images, indices, args), args, device)
+    inputs = torch.cat([pixels for pixels, _, _ in batches])
+    scenes = inputs.expand(-1, 3, -1, -1).cpu()
     proxies = F.interpolate(F.avg_pool2d(inputs, args.shrink), scale_factor=args.shrink)
     run.picture("proxy", torchvision.utils.make_grid(proxies, pad_value=1))
-    run.picture("scene", marked[0])
-    if model.fixations:
-        colours: Any = ["red"] + ["yellow"] * (model.fixations - 1)
-        drawn = [
-            torchvision.utils.draw_bounding_boxes(*pair, colors=colours) for pair in zip(marked, boxes, strict=True)
-        ]
-        crops = torch.cat([crop(inputs, centres, args.window) for centres in path.unbind(1)])
-        run.picture("fixations", torchvision.utils.make_grid(drawn, pad_value=1))
-        run.picture("crops", torchvision.utils.make_grid(crops, pad_value=1))
+    run.picture("scene", scenes[0])
+    if not model.fixations:
+        return
+    _, path, _, _ = model(inputs)
+    colours: Any = ["red"] + ["yellow"] * (model.fixations - 1)
+    marked = []
+    for scene, xy in zip(scenes, path.flip(2).cpu(), strict=True):
+        boxes = torch.cat([xy - args.window / 2, xy + args.window / 2], 1)  # (T, 4)
+        marked.append(torchvision.utils.draw_bounding_boxes(scene, boxes, colors=colours))
+    crops = torch.cat([crop(inputs, centres, args.window) for centres in path.unbind(1)])
+    run.picture("fixations", torchvision.utils.make_grid(marked, pad_value=1))
+    run.picture("crops", torchvision.utils.make_grid(crops, pad_value=1))
+
+
+def validate(model: Saccader, data: "Splits", run: common.RunFolder) -> None:
+    """Draw pictures, log a val row, and keep the best weights."""
+    model.eval()
+    draw_pictures(model, data.get("val", data["train"]), run)
+    if "val" in data:
+        is_best = run.log_val(evaluate(model, data["val"], run.args))
+        if is_best:
+            run.save("best.pt")
 
 
 # ---- Training ----
@@ -294,6 +320,95 @@ def build_model(args: Namespace, device: torch.device) -> Saccader:
     common.seed_step(args.seed, 0)
     model = Saccader(args.channels, len(args.classes), args).eval()
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def distribute(model: Saccader, args: Namespace, device: torch.device) -> Any:
+    """The module that a training step calls: `model` under DDP."""
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
+    blank = torch.zeros(1, *image_shape(args), device=device)
+    wrapped(blank)[0].sum().backward()
+    return torch.compile(wrapped) if args.compile else wrapped
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
+    rise = step / (0.05 * steps)
+    fall = 2 * (steps - step + 1) / steps
+    return min(rise, 1, fall)
+
+
+def train(args: Namespace, device: torch.device) -> None:
+    data = open_experiment(args, device)
+    model = build_model(args, device)
+    ddp_model = distribute(model, args, device)
+    optimizer = Muon(decay_groups(model.parameters(), args.weight_decay), args.lr)
+    scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
+    autocast = common.autocast(args.precision, device)
+
+    run = common.RunFolder(args, fingerprint(data), best="top1")
+    # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
+    run.resume(model=model, optimizer=optimizer, scaler=scaler)
+    if args.init and run.step == 0:
+        weights = common.load_checkpoint(args.init)
+        common.take_weights(model, weights.get("model", weights), args.init)
+    if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
+        validate(model, data, run)
+
+    steps = range(run.step + 1, args.steps + 1)
+    plans = (step_plan(len(data["train"]), step, args) for step in steps)
+    batches = labelled_batches(data["train"], plans, args, device)
+    for step in steps:
+        run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
+        common.seed_step(args.seed, step)
+        inputs, labels, _ = next(batches)
+        start = time.perf_counter()
+        # Drawn for the global batch, so that the number of processes changes nothing.
+        draws = common.shard(torch.rand(args.batch_size, args.fixations, device=device))
+
+        model.train()
+        optimizer.zero_grad()
+        with autocast:
+            logits, _, log_q, kl = ddp_model(inputs, draws)
+        losses = label_loss(logits, labels)
+        # Choosing a window has no gradient, so the locator learns from how each choice fared (the score function).
+        costs = standard_costs(losses, args.batch_size)
+        surrogate = losses + costs * log_q + args.beta * kl
+        scaler.scale(surrogate.sum() * (WORLD / args.batch_size)).backward()  # DDP averages over the ranks
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
+        lr = args.lr * schedule(step, args.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+        # This is the host's time. A GPU may still be at work, and waiting for it would slow every step.
+        ms_per_image = 1000 * (time.perf_counter() - start) / len(inputs)
+        run.means.add(len(inputs), loss=losses.mean(), kl=kl.mean(), grad_norm=grad_norm, ms_per_image=ms_per_image)
+
+        stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
+        validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
+        keeping = args.keep_every and step % args.keep_every == 0
+        if run.due(args.log_every):
+            run.log_train(lr)
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
+        if stopping or validating or keeping or run.due(args.save_every):
+            run.save("last.pt")
+        if stopping:
+            common.exit_stopped(step)
+        if validating:
+            run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
+            validate(model, data, run)
+
+    if "test" in data:
+        metrics = evaluate(model.eval(), data["test"], args)
+        run.log_row("test", metrics)
+    run.finish(f"--predict {run.folder / 'scene.png'}")  # saves last.pt as finished
+
+
+# ---- Optimiser ----
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
@@ -342,88 +457,121 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
-    rise = step / (0.05 * steps)
-    fall = 2 * (steps - step + 1) / steps
-    return min(rise, 1, fall)
-
-
-def train(args: Namespace, device: torch.device) -> None:
-    data, model = open_experiment(args, device), build_model(args, device)
-    optimizer = Muon(decay_groups(model.parameters(), args.weight_decay), args.lr)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = torch.autocast(device.type, common.DTYPES[args.precision], enabled=args.precision != "fp32")
-    ddp_model: Any = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    ddp_model(torch.zeros(1, *image_shape(args), device=device))[0].sum().backward()
-    ddp_model = torch.compile(ddp_model) if args.compile else ddp_model
-    run = common.Run(args, fingerprint(data), "top1", model=model, optimizer=optimizer, scaler=scaler)
-    if args.init and run.step == 0:
-        weights = common.load_checkpoint(args.init)
-        common.take_weights(model, weights.get("model", weights), args.init)
-    plans = (step_plan(len(data["train"]), step, args) for step in range(run.step + 1, args.steps + 1))
-    batches = labelled_batches(data["train"], plans, args, device)
-
-    for stretch in run.stretches():
-        model.train()
-        for step in stretch:
-            common.seed_step(args.seed, step)
-            (inputs, labels, _), start = next(batches), time.perf_counter()
-            # Drawn for the global batch, so that the number of processes changes nothing.
-            draws = common.shard(torch.rand(args.batch_size, args.fixations, device=device))
-
-            optimizer.zero_grad()
-            with autocast:
-                logits, _, log_q, kl = ddp_model(inputs, draws)
-            losses = label_loss(logits, labels)
-            surrogate = losses + standard_costs(losses, args.batch_size) * log_q + args.beta * kl
-            scaler.scale(surrogate.sum() * (WORLD / args.batch_size)).backward()  # DDP averages over the ranks
-            scaler.unscale_(optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
-            for group in optimizer.param_groups:
-                group["lr"] = lr = args.lr * schedule(step, args.steps)
-            scaler.step(optimizer)
-            scaler.update()
-            loss = losses.mean().item()  # waits for a GPU, so that the clock is right
-            milliseconds = 1000 * (time.perf_counter() - start) / len(inputs)
-            run.end_step(step, lr, loss=loss, kl=kl.mean(), grad_norm=grad_norm, ms_per_image=milliseconds)
-
-        model.eval()
-        draw_pictures(model, data.get("val", data["train"]), run)
-        if "val" in data:
-            run.log("val", evaluate(model, data["val"], args))
-    if "test" in data:
-        run.log("test", evaluate(model, data["test"], args))
-    run.finish(f"--predict {run.folder / 'scene.png'}")
-
-
 # ---- Use ----
 
 
 @torch.no_grad()
 def use(model: Saccader, path: Path, args: Namespace) -> None:
-    images, size = open_inputs(path, args), torch.tensor(image_shape(args)[1:])
-    batches = torch.arange(len(images)).split(images.batch_size)
-    for indices, pixels in zip(batches, load(images, batches, args.workers, model.head.weight.device), strict=True):
-        outputs = (output.cpu() for output in model(pixels / 255)[:2])
-        for index, logits, centres in zip(indices.tolist(), *outputs, strict=True):
-            own_size = torch.tensor(images.picture(index, 2**16).size[::-1])  # the model saw its middle, resized
-            places = own_size / 2 + (centres - size / 2) * (own_size / size).min()
+    device = next(model.parameters()).device
+    images = open_inputs(path, args)
+    names = images.names
+    size = torch.tensor(images.shape[1:])
+    batches = images.in_order()
+    for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
+        batch_logits, fixations, _, _ = model(pixels / 255)
+        for index, logits, centres in zip(indices.tolist(), batch_logits.cpu(), fixations.cpu(), strict=True):
             named = decide(logits[None], args.objects)[0]
-            labels = [name for name, chosen in zip(args.classes, named, strict=True) if chosen]
-            chances = logits.sigmoid()[named].tolist() if args.objects > 1 else logits.softmax(0).max().item()
-            row = {"file": str(images.keys[index]), "label": labels if args.objects > 1 else labels[0]}
-            print(common.to_json(row | {"probability": chances, "fixations": places.flip(1).round().long().tolist()}))
+            labels = list(itertools.compress(args.classes, named))
+            row: dict[str, Any] = {"file": names[index]}
+            if args.objects > 1:
+                row.update(label=labels, probability=logits.sigmoid()[named].tolist())
+            else:
+                row.update(label=labels[0], probability=logits.softmax(0).max().item())
+            # The model saw the file's middle, resized. Undo that, and turn (row, column) into (x, y).
+            picture = images.picture(index, 2**16)
+            own_size = torch.tensor([picture.height, picture.width])
+            places = own_size / 2 + (centres - size / 2) * (own_size / size).min()
+            common.print_row(**row, fixations=places.flip(1).round().long().tolist())
 
 
-# ---- Data ----
+# ---- Scenes and their batches ----
+# A batch is made from a plan: (B,) indices, and (B, 4, 4) uniform draws. For each of a scene's four items, the draws
+# decide its quadrant, its row and column there, and which image it is. Without --scenes, only the indices count.
+
+
+def step_plan(count: int, step: int, args: Namespace) -> tuple[Tensor, Tensor]:
+    """For training. Workers read ahead of the loop, so the scenes have a generator of their own."""
+    indices = common.batch_indices(count, args.batch_size, args.seed, step)
+    draws = torch.rand(args.batch_size, 4, 4, generator=common.generator(args.seed, step, "scenes"))
+    return indices, common.shard(draws)
+
+
+def fixed_plans(images: "Images", indices: Tensor, args: Namespace) -> list[tuple[Tensor, Tensor]]:
+    """For evaluation: an image's scene depends on its index alone."""
+    draws = torch.rand(len(images), 4, 4, generator=torch.Generator().manual_seed(0))
+    batch_size = replace(images, shape=image_shape(args)).batch_size  # that suits scenes, which are larger than items
+    return [(batch, draws[batch]) for batch in indices.split(batch_size) if len(batch)]
+
+
+def labelled_batches(
+    images: "Images", plans: Iterable[tuple[Tensor, Tensor]], args: Namespace, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """Inputs, (B, objects) labels and the targets' centres if known, for each plan."""
+
+    def pick(indices: Tensor, draws: Tensor) -> Tensor:
+        """The (B, 4) items of scenes, of which the indexed image is the first target; or (B, 1) images."""
+        if not args.scenes:
+            return indices[:, None]
+        others = (draws[:, 1:, 3].double() * len(images)).long()
+        return torch.cat([indices[:, None], others], 1)
+
+    numbers = class_numbers(images, args)
+    plans, ahead = itertools.tee(plans)  # the loader reads ahead
+    batches = load(images, (pick(*plan).flatten() for plan in ahead), args.workers, device)
+    for (indices, draws), pixels in zip(plans, batches, strict=True):
+        targets = pick(indices, draws)[:, : args.objects]
+        labels = numbers[targets].to(device, non_blocking=True)  # a blocking copy would wait for a GPU's last step
+        inputs = pixels / 255
+        centres = None
+        if args.scenes:
+            items = inputs.unflatten(0, (-1, 4))
+            inputs, centres = make_scenes(items, draws[..., :3].to(device, non_blocking=True), args)
+        yield inputs, labels, centres
+
+
+def make_scenes(items: Tensor, draws: Tensor, args: Namespace) -> tuple[Tensor, Tensor]:
+    """Scenes from (B, 4, C, window, window) items and (B, 4, 3) uniform draws, with their targets' centres.
+
+    Each item lies in a quadrant of its own, on a marker. The first --objects are the targets, whose markers are bright
+    at the top; the others' are bright at the left. Each item loses its mean under every pixel of the proxy, so the
+    proxy shows the markers alone, and only the labels can teach which of them matter.
+    """
+    side = args.window
+    cell = args.shrink  # the side of a pixel of the proxy
+    half = args.image_size // 2
+    quadrants = draws[..., 0].argsort(1)
+    corners = (draws[..., 1:] * (half - side)).long()  # (B, 4, 2)
+    corners += half * torch.stack([quadrants // 2, quadrants % 2], 2)
+
+    rows = torch.arange(side, device=items.device)[:, None].expand(side, side)
+    bright_top = torch.where(rows < side / 2, 0.4, 0.15)
+    markers = torch.stack([bright_top if item < args.objects else bright_top.T for item in range(4)])
+    markers = markers.expand(len(items), -1, -1, -1)
+    layers = torch.cat([markers[..., None], items.movedim(2, 4)], 4)  # (B, 4, side, side, 1 + C)
+
+    # Work on tiles that line up with the proxy's pixels, so that the cost does not grow with the scene.
+    offsets = corners % cell
+    tiles = paste(layers.flatten(0, 1)[:, None], offsets.view(-1, 1, 2), side + cell, 0)  # one for each item
+    tiles = tiles.unflatten(2, (-1, cell)).unflatten(1, (-1, cell))  # dimensions 2 and 4 lie within a proxy pixel
+    marker, pixels = tiles.tensor_split([1], -1)
+    detail = pixels - pixels.mean((2, 4), keepdim=True)
+    tiles = 0.3 + marker + 0.3 * detail
+    tiles = tiles.view(len(items), 4, side + cell, side + cell, -1)
+    scenes = paste(tiles, corners - offsets, args.image_size, 0.3)
+    return scenes.movedim(3, 1), corners[:, : args.objects] + side / 2
+
+
+def paste(tiles: Tensor, corners: Tensor, side: int, background: float) -> Tensor:
+    """(B, side, side, C) canvases with the (B, M, s, s, C) tiles at their (B, M, 2) corners."""
+    count, _, size, _, channels = tiles.shape
+    canvas = tiles.new_full((count, side, side, channels), background)
+    squares = canvas.unfold(1, size, 1).unfold(2, size, 1).movedim(3, 5)  # a view of the square at every corner
+    batch = torch.arange(count, device=tiles.device)[:, None]
+    squares[batch, corners[..., 0], corners[..., 1]] = tiles
+    return canvas
+
+
+# ---- Labels ----
 
 
 def class_names(data: "Splits") -> list[str]:
@@ -461,42 +609,19 @@ def open_labelled(args: Namespace, device: torch.device) -> "Splits":
     """The splits: as items of a window's size where they make scenes, else at --image-size."""
     if not args.scenes:
         return drop_unlabelled_test(open_data(args, device))
-    side, unit = args.image_size, 2 * args.shrink
+    side = args.image_size
+    unit = 2 * args.shrink
     if side % unit or side <= 2 * args.window:
         raise UserError(f"scenes need an --image-size above {2 * args.window} that is a multiple of {unit}")
     common.say(f"the images are the items of {side} x {side} scenes; --no-scenes takes them as they are")
-    args.image_size = args.window
-    data, args.image_size = drop_unlabelled_test(open_data(args, device)), side
-    return data
+    item_args = Namespace(**vars(args))
+    item_args.image_size = args.window
+    data = open_data(item_args, device)
+    args.channels = item_args.channels
+    return drop_unlabelled_test(data)
 
 
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Also chooses each setting that was left as None to suit it."""
-    if args.window % args.shrink:
-        raise UserError(f"--window {args.window} must be a multiple of --shrink {args.shrink}")
-    args.scenes = isinstance(args.data, str) if args.scenes is None else args.scenes
-    if args.scenes:
-        args.image_size = args.image_size or 4 * args.window
-        if args.shrink == 1:
-            raise UserError("scenes hide their items from the proxy, which would leave nothing: raise --shrink")
-    elif args.objects > 1:
-        raise UserError("these images have one label each: leave out --objects, or make them items with --scenes")
-    data = open_labelled(args, device)
-    args.classes, args.steps = getattr(args, "classes", class_names(data)), run_length(args, len(data["train"]))
-    args.fixations = args.fixations or (args.objects if args.scenes else 4)
-    args.prior = (20.0 if args.scenes else 0.0) if args.prior is None else args.prior
-    if args.model == "prior" and not args.prior:
-        raise UserError("--model prior looks where the prior is highest, and this one is flat: give a --prior above 0")
-    for images in data.values():
-        class_numbers(images, args)
-    if len(args.classes) < 2:
-        raise UserError(f"{args.data} has the single class {args.classes[0]}: a classifier needs at least two")
-    if min(image_shape(args)[1:]) < args.window:
-        raise UserError(f"the images are smaller than --window {args.window}: raise --image-size, or give --scenes")
-    return data
-
-
-# ---- Flags ----
+# ---- Flags and settings ----
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -563,24 +688,59 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return common.settle(parser, argv, experiment, __file__)
 
 
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses each setting that was left as None to suit it: `args` does not change after this."""
+    if args.batch_size < max(2, WORLD):
+        raise UserError(f"--batch-size must be at least {max(2, WORLD)}: two to compare, and one a process")
+    if args.window % args.shrink:
+        raise UserError(f"--window {args.window} must be a multiple of --shrink {args.shrink}")
+    if args.scenes is None:
+        args.scenes = isinstance(args.data, str)  # a name, not a path
+    if args.scenes:
+        args.image_size = args.image_size or 4 * args.window
+        if args.shrink == 1:
+            raise UserError("scenes hide their items from the proxy, which would leave nothing: raise --shrink")
+    elif args.objects > 1:
+        raise UserError("these images have one label each: leave out --objects, or make them items with --scenes")
+    data = open_labelled(args, device)  # sets args.channels and args.image_size
+    args.classes = getattr(args, "classes", class_names(data))
+    args.steps = run_length(args, len(data["train"]))
+    args.fixations = args.fixations or (args.objects if args.scenes else 4)
+    if args.prior is None:
+        args.prior = 20.0 if args.scenes else 0.0
+    if args.model == "prior" and not args.prior:
+        raise UserError("--model prior looks where the prior is highest, and this one is flat: give a --prior above 0")
+    for images in data.values():
+        class_numbers(images, args)  # refuses missing and unknown labels
+    if len(args.classes) < 2:
+        raise UserError(f"{args.data} has the single class {args.classes[0]}: a classifier needs at least two")
+    if min(image_shape(args)[1:]) < args.window:
+        raise UserError(f"the images are smaller than --window {args.window}: raise --image-size, or give --scenes")
+    return data
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
         if not (args.eval or args.predict):
-            if args.batch_size < max(2, WORLD):
-                raise UserError(f"--batch-size must be at least {max(2, WORLD)}: two to compare, and one a process")
             return train(args, device)
         if not args.checkpoint:
             raise UserError("this needs a trained model: give --checkpoint")
-        model, checkpoint = build_model(args, device), common.load_checkpoint(args.checkpoint, args.script)
+        checkpoint = common.load_checkpoint(args.checkpoint, args.script)
+        model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
             data = open_labelled(args, device)
-            split = next((s for s in ("test", "val") if s in data), "train")
+            split = scored_split(data)
             metrics = evaluate(model, data[split], args)
-            if RANK == 0:
-                print(common.to_json({"step": checkpoint["step"], "split": split, **metrics}))
+            common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif RANK == 0:
             use(model, Path(args.predict), args)
 
