@@ -151,5 +151,6 @@ def checkpoint(out, name="last.pt"):
     return torch.load(Path(out, name))
 
 
-def assert_same_weights(out, other, tolerance=0):
-    torch.testing.assert_close(checkpoint(out)["model"], checkpoint(other)["model"], rtol=tolerance, atol=tolerance)
+def assert_same_weights(out, other, tolerance=0, name="last.pt"):
+    weights, expected = (checkpoint(folder, name)["model"] for folder in (out, other))
+    torch.testing.assert_close(weights, expected, rtol=tolerance, atol=tolerance)
