@@ -1,28 +1,33 @@
 """What the scripts share: process setup, metric averaging and logging, and the run folder with its checkpoints."""
 
 import contextlib
+import copy
 import errno
 import fcntl
 import functools
 import hashlib
+import io
+import itertools
 import json
 import math
 import multiprocessing
 import os
 import re
 import resource
+import shutil
 import signal
 import sys
 import threading
 import time
 import zipfile
+import zlib
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import torch
 import torch.distributed as dist
@@ -35,8 +40,22 @@ FORMAT = 1  # of checkpoints
 RANK = int(os.getenv("RANK", 0))
 WORLD = int(os.getenv("WORLD_SIZE", 1))
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "teacher", "student")
+RUN_FILES = re.compile(r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out\..*|.*\.png")
 _stop = Namespace(signal=0, deferred=False)  # the signal that came, and whether it must wait for a save
+_groups: dict[str, Any] = {}  # "patient" is for waits that may outlast the usual timeout of 30 minutes
+# What torch's errors mean for the user, by a pattern in their text.
+EXPLANATIONS = {
+    "can't allocate memory|size calculation overflowed|CUDA out of memory": (
+        "out of memory; lower --batch-size, --image-size or the model's size"
+    ),
+    "in loading state_dict": "the checkpoint does not fit the model; undo the change, or use --init",
+    r"DataLoader worker \(pid": "a loader worker died, perhaps for lack of memory; run again, or give --workers 0",
+    r"C\+\+ compiler|find C compiler": "--compile needs a compiler; install g++, or leave the flag out",
+    "no kernel image": "this torch was not built for this GPU; install a build for an older CUDA from pytorch.org",
+    "connectFullMesh|Connection refused": "the nodes cannot reach each other; give gloo a GLOO_SOCKET_IFNAME",
+}
 
 
 class UserError(Exception):
@@ -50,34 +69,44 @@ class UserError(Exception):
 def processes() -> Iterator[torch.device]:
     """Join the process group (a group of one without torchrun), yield the device, and end without a hang."""
     handlers = {number: signal.signal(number, _on_signal) for number in SIGNALS}
+    if handlers[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _stop.signal = 0
     _stop.deferred = False
     if dist.is_torchelastic_launched():
         threading.Thread(target=_stop_with_launcher, args=[os.getppid()], daemon=True).start()
     try:
-        yield _join_group()
-    except (UserError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        device = _join_group()
+        if WORLD > 1:
+            _groups["patient"] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        yield device
+    except (UserError, OSError, MemoryError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(f"error: cannot write ({error}): make room and run again")
-        message = str(error).split("\ncommon.UserError: ")[-1]  # less the traceback of a loader worker
-        sys.exit(f"error: {message.strip()}")
+        sys.exit("\n".join(f"error: {line}" for line in _lines(error)))
     except RuntimeError as error:
         message = " ".join(str(error).split())
         if WORLD > 1 and re.search("by peer|Broken pipe", message):
             sys.exit(f"rank {RANK} ends because another process has ended")
-        if re.search("can't allocate memory|size calculation overflowed", message):
-            sys.exit(f"error: out of memory; lower --batch-size, --image-size or the model's size: {message:.200}")
-        if "in loading state_dict" in message:
-            sys.exit(f"error: the checkpoint does not fit the model; undo the change, or use --init: {message:.300}")
+        for pattern, explanation in EXPLANATIONS.items():
+            if re.search(pattern, message):
+                sys.exit(f"error: {explanation}: {message:.300}")
         raise
     finally:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the DataLoader reports the next two lines as a crash
+        _groups.clear()
         for worker in multiprocessing.active_children():
             worker.kill()
         if dist.is_initialized() and (dist.get_backend() == "gloo" or not sys.exc_info()[0]):
             dist.destroy_process_group()  # after a failure, NCCL's could wait for the other ranks
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _lines(error: Exception) -> list[str]:
+    """An error's message, less the traceback that a loader worker adds."""
+    message = str(error).split("\ncommon.UserError: ")[-1]
+    return message.strip().splitlines() or [repr(error)]
 
 
 def _join_group() -> torch.device:
@@ -89,6 +118,10 @@ def _join_group() -> torch.device:
     if local_world == WORLD:  # torchrun's store outlives a restart, and holds the dead ranks' addresses
         store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
     if not torch.cuda.is_available():
+        if gpus:
+            remark(
+                f"warning: running on the CPU; update the driver for CUDA {torch.version.cuda}, or match torch to it"
+            )
         # On busy cores, gloo's network thread wakes, pre-empts the thread whose lock it needs, and spins for
         # milliseconds. Linux's batch policy, which the threads inherit, has no such pre-emption.
         with contextlib.suppress(AttributeError, OSError):
@@ -97,6 +130,7 @@ def _join_group() -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = False  # or convolutions in fp32, and so evaluation, would keep 10 bits of 23
     # CPU tensors, such as the stop flag, travel by gloo and so never wait for the GPU.
     dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=RANK, world_size=WORLD, device_id=device)
     return device
@@ -119,7 +153,7 @@ def stop_requested() -> bool:
 
 
 def exit_stopped(step: int) -> None:
-    say(f"stopped and saved at step {step}; the same command goes on from there")
+    say(f"stopped and saved at step {step}; the same command, less any --fresh, goes on from there")
     sys.exit(128 + _stop.signal)
 
 
@@ -128,6 +162,37 @@ def _stop_with_launcher(launcher: int) -> None:
     while os.getppid() == launcher:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """Every rank's value, however long the slowest takes to come. Every rank must call it."""
+    values = [value] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(values, value, _groups.get("patient"))
+    return values
+
+
+def from_first_rank(value: Any) -> Any:
+    """Rank 0's value, however long it takes to come. Every rank must call it."""
+    values = [value]
+    if WORLD > 1:
+        dist.broadcast_object_list(values, 0, _groups.get("patient"))
+    return values[0]
+
+
+def fail_together(problems: list[str]) -> None:
+    """If any rank has problems, every rank raises them all."""
+    problems = [problem for own in from_all_ranks(problems) for problem in own]
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
+
+
+def hand_over(pixels: Any) -> Any:
+    """A loader worker's collate_fn. Where shared memory is full, as in a container, the batch takes the pipe."""
+    try:
+        return pixels.share_memory_()
+    except RuntimeError:
+        return pixels.numpy()
 
 
 def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
@@ -147,6 +212,7 @@ def choose_precision(precision: str, device: torch.device) -> str:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = any(map(torch.cpu.get_capabilities().get, ["avx512_bf16", "amx_bf16", "bf16"]))
+        native &= sys.platform != "darwin"  # where torch's bf16 is reported to be slow
     return "bf16" if native else "fp32"
 
 
@@ -221,8 +287,7 @@ class Means:
     def result(self) -> dict[str, float]:
         """The means, and `count`: the number of samples."""
         own = {name: (float(total), self.counts[name]) for name, total in self.sums.items()}
-        ranks: list[Any] = [None] * WORLD
-        dist.all_gather_object(ranks, own)  # as dicts, since a rank with no samples does not know the names
+        ranks = from_all_ranks(own)  # as dicts, since a rank with no samples does not know the names
         means = {}
         most = 0
         for name in ranks[0]:
@@ -236,13 +301,20 @@ def say(text: str, end: str = "\n", stream: TextIO | None = None) -> None:
     """Print on rank 0. With end="\\r", a terminal shows the line until the next one replaces it."""
     stream = stream or sys.stdout
     end = "\x1b[K" + end if stream.isatty() else "\n"
+    text = text.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
     if RANK == 0:
-        with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `| tee` before the run has saved
+        with contextlib.suppress(OSError):  # a closed terminal or `| tee` must not keep the run from saving
             print(text, end=end, file=stream, flush=True)
 
 
 def remark(text: str) -> None:
     say(text, stream=sys.stderr)
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    """From whichever process meets the cause."""
+    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 def to_json(row: dict[str, Any]) -> str:
@@ -253,8 +325,14 @@ def to_json(row: dict[str, Any]) -> str:
 
 def print_row(**row: Any) -> None:
     """A result for programs to read, from rank 0."""
-    if RANK == 0:
+    if RANK != 0:
+        return
+    try:
         print(to_json(row), flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if WORLD == 1:  # other ranks would take an exit for a failure
+            sys.exit(0)
 
 
 def to_image(pixels: Tensor) -> Image.Image:
@@ -262,20 +340,53 @@ def to_image(pixels: Tensor) -> Image.Image:
     return to_pil_image(pixels.float().clamp(0, 1).mul(255).round().byte())
 
 
-# ---- Checkpoints and the run folder ----
+# ---- Files ----
+
+
+@contextlib.contextmanager
+def whole_file(file: Path) -> Iterator[BinaryIO]:
+    """Open a file for writing. It takes the place of an older one only once it is complete."""
+    file = file.resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{hash32(file.name):08x}.partial")
+    try:
+        with open(partial, "w+b") as stream:
+            yield stream
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def claim_outputs(files: Iterable[Path], use: str) -> str:
+    """Refuse to replace any file that this `use` did not write. Returns the mark to put near a new one's either end."""
+    mark = f"written by plaintrain: {use};"
+    for file in filter(os.path.lexists, files):
+        ends = b""
+        if file.is_file():
+            with open(file, "rb") as stream:
+                ends = stream.read(512)
+                stream.seek(max(file.stat().st_size - 512, 0))
+                ends += stream.read()
+        if mark.encode() not in ends:
+            raise UserError(f"--to would overwrite {file}, which {use} did not write: give another --to")
+    return mark
 
 
 def load_checkpoint(file: str | Path, script: str | None = None) -> dict[str, Any]:
     """A dict that torch.save wrote, checked for damage and loaded without running code. No `script` admits any."""
     if not os.path.isfile(file):
         raise UserError(f"there is no file {file}: give a checkpoint, such as a run folder's last.pt")
-    saved = None
-    with open(file, "rb") as stream, contextlib.suppress(Exception):  # damage can raise nearly any exception
-        damaged = zipfile.is_zipfile(stream) and zipfile.ZipFile(stream).testzip()  # torch.load skips the checksums
-        if not damaged:
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+    with open(file, "rb") as stream:
+        start = stream.read(64)
+    try:
+        if start.startswith(b"PK") and zipfile.ZipFile(file).testzip():  # torch.load skips the checksums
+            raise ValueError("a checksum is wrong")
+        with torch.serialization.safe_globals([Namespace]):
+            saved = torch.load(str(file), map_location="cpu", weights_only=True)
+    except Exception as error:  # damage can raise nearly any exception
+        raise UserError(f"{file} {_why_unreadable(str(file), start, error)}") from None
     if not isinstance(saved, dict):
-        raise UserError(f"{file} is damaged, or is no dict of tensors and plain values: move it away and use another")
+        raise UserError(f"{file} holds a {type(saved).__name__}, not a dict: give a checkpoint or a state dict")
     if "script" in saved and saved.get("format", 0) > FORMAT:
         raise UserError(f"{file} has format {saved['format']}, newer than {FORMAT}: update the scripts")
     if script and saved.get("script") != script:
@@ -284,12 +395,46 @@ def load_checkpoint(file: str | Path, script: str | None = None) -> dict[str, An
     return saved
 
 
+def _why_unreadable(file: str, start: bytes, error: Exception) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, so the weights were never fetched: run git lfs pull"
+    if file.endswith(".safetensors") and not isinstance(error, ValueError) and "Safetensor" not in repr(error):
+        return "needs the safetensors package and a torch that uses it: pip install -U safetensors torch"
+    code = re.search(r"GLOBAL (\S+)|(TorchScript)", str(error))
+    if code:
+        found = code[1] or code[2]
+        return f"holds {found}, which cannot be loaded safely: save a plain state dict in the program that wrote it"
+    return "is damaged, or is no dict of tensors and plain values: move it away and use another"
+
+
+def read_weights(file: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """For --init: the tensors of a checkpoint of any program, less wrappers' prefixes; and its settings, if ours."""
+    saved = load_checkpoint(file)
+    if "script" in saved:
+        return saved["model"], saved["args"]
+    while True:
+        tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+        inner = [saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)]
+        if not inner:
+            break
+        saved = inner[0]
+    if not any(tensor.ndim for tensor in tensors.values()):
+        raise UserError(f"--init {file} has no weights that are known by its keys, {list(saved)}: save a state dict")
+    weights = {}
+    has_backbone = any("backbone." in name for name in tensors)  # beside which lie the heads of pretraining
+    for name, tensor in tensors.items():
+        if "backbone." in name or not has_backbone:
+            weights[re.sub(r"^((module|model|net|backbone)\.|_orig_mod\.)+|_orig_mod\.", "", name)] = tensor
+    return weights, {}
+
+
 def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[str]:
     """For --init: copy the tensors whose name and shape fit, say which, and return the names that were not filled."""
     own = model.state_dict()
     taken = {name: weights[name] for name in own if getattr(weights.get(name), "shape", None) == own[name].shape}
     if not taken:
-        raise UserError(f"--init {file} has no tensor that fits this model: give weights of the same architecture")
+        found = f"no tensor that fits this model, but such as {next(iter(weights), None)}"
+        raise UserError(f"--init {file} has {found}: give weights of the same architecture")
     model.load_state_dict(taken, strict=False)
     fresh = [name for name in own if name not in taken]
     unused = [name for name in weights if name not in taken]
@@ -299,63 +444,125 @@ def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[s
     return fresh
 
 
+# ---- Settings ----
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """As checkpoints hold them: paths become absolute, and strings."""
+    return json.loads(json.dumps(settings, default=os.path.abspath))
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """A run's config.json. Empty if there is none, or it is another program's."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        config = json.loads((folder / "config.json").read_bytes())
+        if config.keys() >= {"args", "command", "versions", "processes"}:
+            return config
+    return {}
+
+
 def _default_folder(script: str, args: Namespace, experiment: dict[str, Any]) -> Path:
     """Named after the settings that differ from the defaults, so that the same command finds its run again."""
     defaults = experiment | {"checkpoint": None}
-    name = script
-    for key, value in vars(args).items():
-        if value != defaults.get(key, value):
-            name += f"-{key}={value}"
-    name = re.sub(r"[^\w.=-]+", "_", name)
+    changed = {key: value for key, value in vars(args).items() if value != defaults.get(key, value)}
+    spelled = script + "".join(f"-{key}={value}" for key, value in changed.items())
+    name = re.sub(r"[^\w.=-]+", "_", spelled)
+    is_unique = name == spelled and name.count("=") == len(changed)
     if len(name.encode()) >= 160:
         name = f"{name[:50]}-{hash32(name):08x}"
-    return Path("runs", name)
+    folder = Path("runs", name)
+    config = _read_config(folder)  # of a run from before such names had a hash
+    begun = config and all(
+        config["args"].get(key) == value or str(changed[key]) in config["command"]
+        for key, value in _plain(changed).items()
+    )
+    if is_unique or begun:
+        return folder
+    return Path(f"{folder}-{hash32(spelled, list(changed)):08x}")
 
 
-def settle(parser: ArgumentParser, argv: list[str] | None, experiment: dict[str, Any], source: str) -> Namespace:
+def _launch() -> str:
+    """What the attempts of one launch share, when torchrun restarts the ranks or Slurm queues a job again."""
+    return os.getenv("SLURM_JOB_ID") or os.getenv("TORCHELASTIC_ERROR_FILE", "").split("/attempt_")[0]
+
+
+def _starts_fresh(args: Namespace, folder: Path) -> bool:
+    """Whether --fresh is to act: once for a launch."""
+    if not getattr(args, "fresh", False):
+        return False
+    for flag in ("checkpoint", "init"):
+        file = getattr(args, flag)
+        if file and Path(file).resolve().parent == folder.resolve() and RUN_FILES.fullmatch(Path(file).name):
+            raise UserError(f"--fresh would move --{flag} {file} aside: give another --out in place of --fresh")
+    restarts = int(os.getenv("TORCHELASTIC_RESTART_COUNT", 0)) + int(os.getenv("SLURM_RESTART_COUNT", 0))
+    has_acted = restarts > 0 and _read_config(folder).get("launch") == _launch()
+    return not from_first_rank(has_acted)  # each node counts its own restarts
+
+
+def settle(
+    parser: ArgumentParser, argv: list[str] | None, experiment: dict[str, Any], source: str, uses: Iterable[str] = ()
+) -> Namespace:
     """Parse the flags and name the run folder. `experiment` has the defaults of the flags that define a run.
 
     A --checkpoint supplies the flags that are not given. Resuming supplies only the length and the settings that are
     None, so that any other difference is noticed. Both bring back what the script added to args, such as class names.
+    Of the flags `uses`, which use a trained model, args.use names the one that was given, or is None.
     """
-    args = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args(words)
+    script = Path(source).stem
+    use = next((f"{script} --{name}" for name in uses if getattr(args, name)), None)
+    for flag, value in itertools.pairwise([*words, " "]):
+        if (value == "" or re.fullmatch(r"--[\w-]+=", flag)) and not flag.startswith("--out"):
+            raise UserError(f"{flag} has an empty value, perhaps from an unset variable: give one")
+        if uses and flag.split("=")[0] == ("--fresh" if use else "--to"):
+            raise UserError(f"{flag} is {'not' if use else 'only'} for --{', --'.join(uses)}: leave it out")
     if args.steps and args.epochs:
         raise UserError("--steps and --epochs both set the length: give one of them")
-    script = Path(source).stem
+
     folder = _default_folder(script, args, experiment)
     file = Path(args.checkpoint or Path(args.out or folder, "last.pt"))
     if file.name == "last.pt" and file.with_name("config.json").exists():
         folder = file.parent  # a run goes on where it is
+    fresh = _starts_fresh(args, Path(args.out or folder))
     saved = {}
-    if args.checkpoint or file.exists():
+    if args.checkpoint or (file.exists() and not fresh):
         saved = load_checkpoint(file, script)["args"]
     if args.checkpoint or (args.eval and saved):  # parse again, with the saved settings as the defaults
-        per_call = {"out", "steps", "epochs", "precision", "compile", "download", "shard", "offload"}
+        per_call = {"out", "steps", "epochs", "precision", "compile", "download", "shard", "offload", "check_data"}
         kept = {key: value for key, value in saved.items() if key not in per_call}
         kept["checkpoint"] = str(file)
-        args = parser.parse_args(argv, Namespace(**kept))
+        args = parser.parse_args(words, Namespace(**kept))
     for key, value in saved.items():  # fill in what the script once chose, and has no flag for or was not given
         inherited = key in experiment or (key == "steps" and not args.epochs)
         if key not in args or (inherited and getattr(args, key) is None):
             setattr(args, key, value)
+    if use and not args.checkpoint:
+        raise UserError("this needs a trained model: give --checkpoint")
     args.out = args.out or str(folder)
+    args.fresh = fresh
+    args.use = use
     args.script = script
     args.experiment = list(experiment)
     args.script_hash = hash32(Path(source).read_bytes())
     return args
 
 
+# ---- The run folder ----
+
+
 class RunFolder:
     """The logs and checkpoints of a run, which are written when the script says so. Every rank must make every call.
 
     `data` is a fingerprint of the data. `best` names the val metric that picks best.pt, as "-loss" if lower is better.
+    `sides` has a number for each image of each split, by which a trained image is noticed if it later turns up in val.
     """
 
-    def __init__(self, args: Namespace, data: int, best: str | None) -> None:
+    def __init__(self, args: Namespace, data: int, best: str | None, sides: dict[str, Tensor] | None = None) -> None:
         self.args = args
         self.best = best
         self.folder = Path(args.out)
-        self.settings = json.loads(json.dumps(vars(args), default=os.path.abspath))
+        self.settings = _plain(vars(args))
         self.step = 0
         self.means = Means()  # of the steps since the last train row
         self.state: dict[str, Any] = {  # saved with the checkpoint; a script may add to it
@@ -367,25 +574,28 @@ class RunFolder:
             "stale": 0,  # evaluations since the best one
             "log_bytes": 0,
         }
+        if sides:
+            judged = [numbers for split, numbers in sides.items() if split not in ("train", "test")]
+            self.judged = torch.cat([sides["train"][:0], *judged])
+            self.state["trained"] = sides["train"][~torch.isin(sides["train"], self.judged)]
+        init = getattr(args, "init", None)
+        if init and os.path.isfile(init):
+            self.state["init"] = zlib.crc32(Path(init).read_bytes())
 
     def resume(self, **parts: Any) -> None:
         """Lock the folder, and restore `step` and `parts` (model=..., optimizer=...) if it holds a run."""
         self.parts = parts
+        last = self.folder / "last.pt"
         if RANK == 0:
             self._lock()
+            self._claim()
         dist.all_reduce(torch.zeros(1))  # nobody reads last.pt before the lock is held
-        file = self.folder / "last.pt"
-        if self.args.checkpoint and not file.exists():
-            file = Path(self.args.checkpoint)
+        file = Path(self.args.checkpoint) if self.args.checkpoint and not last.exists() else last
         checksums = zipfile.is_zipfile(file) and hash32([part.CRC for part in zipfile.ZipFile(file).infolist()])
-        views: list[Any] = [None] * WORLD
-        dist.all_gather_object(views, (checksums, self.state["data"]))
-        if len(set(views)) > 1:
+        if len(set(from_all_ranks((checksums, self.state["data"])))) > 1:
             raise UserError("the ranks see different checkpoints or data: put --out and --data on a shared disk")
         if file.exists():
             self._restore(file)
-        elif (self.folder / "best.pt").exists():
-            raise UserError(f"{file} is gone: copy best.pt there to go on from it, or give another --out")
         if RANK == 0:
             self._open_logs()
         self.clock = Namespace(step=self.step, start=0, paused=0)  # of the last train row; and when a pause began
@@ -393,6 +603,8 @@ class RunFolder:
         weights = list(parts["model"].parameters())
         say(f"{sum(w.numel() for w in weights):,} parameters, {WORLD} x {weights[0].device.type}, {args.precision}")
         say(f"{args.steps} steps of {args.batch_size} samples ({args.batch_size / WORLD:.3g} a process) in {args.out}")
+        if weights[0].is_cuda and args.batch_size < 32 * WORLD:
+            remark("a GPU mostly waits with under 32 samples a step: a larger --batch-size would cost little time")
 
     def _lock(self) -> None:
         try:
@@ -407,6 +619,36 @@ class RunFolder:
         except OSError:
             remark(f"warning: the disk of {self.folder} has no locks, so a second run there would go unnoticed")
 
+    def _claim(self) -> None:
+        """Carry out --fresh, and refuse a folder in which this run would overwrite what is not its own."""
+        config = _read_config(self.folder)
+        names = sorted(filter(RUN_FILES.fullmatch, os.listdir(self.folder)))
+        is_run = bool(config) or "last.pt" in names
+        self.foreign = config.get("foreign", []) if is_run else names  # what lay here before the first run
+        if not config and ("config.json" in names or "metrics.jsonl" in self.foreign):
+            name = "config.json" if "config.json" in names else "metrics.jsonl"
+            raise UserError(f"{self.folder / name} belongs to another program: give another --out")
+        kept = [name for name in names if name.endswith(".pt")]
+        if getattr(self.args, "fresh", False):
+            self._move_aside([name for name in names if name in kept or name not in self.foreign])
+            return
+        origin = self.args.checkpoint
+        if not kept or "last.pt" in kept or (origin and self.folder.samefile(Path(origin).parent)):
+            return
+        cut_off = config.get("args") == self.settings | {"fresh": config.get("args", {}).get("fresh")}
+        if not (cut_off and kept == [f"step_{self.args.keep_every:07d}.pt"]):  # killed between its first two saves
+            remedy = f"copy {kept[0]} there to go on from it, or give --fresh or another --out"
+            raise UserError(f"{self.folder / 'last.pt'} is gone: {remedy}")
+
+    def _move_aside(self, names: list[str]) -> None:
+        if names:
+            folders = (self.folder / f"earlier-{number}" for number in itertools.count(1))
+            aside = next(folder for folder in folders if not folder.exists())
+            aside.mkdir()
+            for name in sorted(names, key="config.json".__eq__):  # last, since it says whose the others are
+                (self.folder / name).rename(aside / name)
+            say(f"--fresh: the earlier run is now in {aside}")
+
     def _restore(self, file: Path) -> None:
         args = self.args
         saved = load_checkpoint(file, args.script)
@@ -420,17 +662,21 @@ class RunFolder:
             moved = same_data and isinstance(getattr(args, key), Path)  # a Path says where the data lies
             if key in old and self.settings[key] != old[key] and not moved:
                 change = f"--{key.replace('_', '-')} is {self.settings[key]}, but was {old[key]} in {file}"
-                raise UserError(f"{change}: restore it, or start a new run with another --out (and --init)")
+                raise UserError(f"{change}: restore it, or start anew with --fresh or another --out")
         if not same_data:
             remark(f"warning: the data changed since {file} was saved")
         if old["script_hash"] != args.script_hash:
-            remark(f"warning: {args.script}.py was edited since {file} was saved")
+            remark(f"warning: {args.script}.py was edited since {file} was saved; --fresh starts anew with it")
+        if "init" in state and self.state.get("init", state["init"]) != state["init"]:
+            remark(f"warning: --init {args.init} has changed since this run began; --fresh starts from the new file")
 
         if state["finished"] and args.steps <= old["steps"]:
-            say(f"{file} is finished, at step {self.step}. A larger --steps or --epochs extends it.")
+            say(f"{file} is finished, at step {self.step}. A larger --steps or --epochs extends it; --fresh restarts.")
             sys.exit(0)
         if args.steps <= self.step and args.steps != old["steps"]:
             raise UserError(f"{file} is already at step {self.step}: give a larger --steps or --epochs")
+        if not same_data:
+            self._meet_new_data(state)
         say(f"resuming at step {self.step}")
         if args.steps != old["steps"]:
             say(f"{'extending' if args.steps > old['steps'] else 'shortening'} the schedule of {old['steps']} steps")
@@ -446,10 +692,28 @@ class RunFolder:
         count = saved["means"].pop("count")
         self.means.add(count / WORLD, **saved["means"])
 
+    def _meet_new_data(self, state: dict[str, Any]) -> None:
+        """Val must still be unseen, and the old best score means nothing."""
+        if "trained" in state and "trained" in self.state:
+            leaks: Any = torch.isin(self.judged, state["trained"]).any()
+            state["trained"] = torch.cat([state["trained"], self.state["trained"]]).unique()
+        else:  # there is no record, and an array's val is cut by the number of its rows
+            settings = self.settings
+            leaks = settings.get("val_fraction") and str(settings["data"]).lower().endswith((".npz", ".npy"))
+        if leaks:
+            raise UserError("the data changed, and val may hold images that were trained on: undo that, or add --fresh")
+        state.update(best=-math.inf, stale=0)
+        best = self.folder / "best.pt"
+        aside = self.folder / f"best_until_{self.step:07d}.pt"
+        if RANK == 0 and best.exists() and not aside.exists():
+            shutil.copy(best, aside)
+
     def _open_logs(self) -> None:
         versions = {name: version(name) for name in ("torch", "torchvision", "numpy", "tensorboard")}
         config = {"args": self.settings, "command": sys.argv, "versions": versions, "processes": WORLD}
-        (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        config.update(launch=_launch(), foreign=self.foreign)
+        with whole_file(self.folder / "config.json") as stream:
+            stream.write(f"{json.dumps(config, indent=2)}\n".encode())
         # Whatever was logged after the checkpoint will be logged again, so it is dropped from both logs.
         self.rows = open(self.folder / "metrics.jsonl", "ab+", buffering=0)  # noqa: SIM115
         self.rows.seek(0)
@@ -459,6 +723,7 @@ class RunFolder:
         # TensorBoard's thread would print a traceback on a full disk, besides raising it here at the next write.
         threading.excepthook = lambda e: None if isinstance(e.exc_value, OSError) else threading.__excepthook__(e)
         self.board = SummaryWriter(self.folder, purge_step=first_dropped, flush_secs=10)
+        self.board.add_text("settings", f"```\n{json.dumps(self.settings, indent=2)}\n```", first_dropped)
         for row in map(json.loads, kept[-1:]):
             if row["step"] >= first_dropped:  # a train row, which went with its step's evaluation
                 self._plot(row)
@@ -478,6 +743,24 @@ class RunFolder:
         if not _stop.deferred:
             self.clock.start += time.perf_counter() - self.clock.paused
         _stop.deferred = True
+
+    def next_batch(self, batches: Iterator[Any]) -> Any:
+        """next(batches). If any rank meets a bad image instead, all save the step before this one, and end."""
+        problems = []
+        try:
+            batch = next(batches)
+        except UserError as error:
+            problems = _lines(error)
+        failed = torch.tensor(len(problems))
+        if WORLD > 1:
+            dist.all_reduce(failed)  # the others would go on into the step, and could not save
+        if not failed:
+            return batch
+        self.step -= 1
+        if self.step:
+            self.save("last.pt")
+        remark(f"stopped at step {self.step}, with nothing lost; --check-data names all bad images at once")
+        fail_together(problems)
 
     def allow_stop(self) -> None:
         """For slow work after a save: until the next step the clock stands, and a signal ends the process at once."""
@@ -514,11 +797,10 @@ class RunFolder:
         self.state["evaluated"] = self.step
         self.state["stale"] += 1
         scores = metrics | {f"-{name}": -value for name, value in metrics.items()}
-        score = [scores.get(self.best or "", -math.inf)]
-        dist.broadcast_object_list(score)  # ranks that round differently might not all save
-        is_best = score[0] > self.state["best"]
+        score = from_first_rank(scores.get(self.best or "", -math.inf))  # ranks that round differently must all save
+        is_best = score > self.state["best"]
         if is_best:
-            self.state.update(best=score[0], stale=0)
+            self.state.update(best=score, stale=0)
         return is_best
 
     def log_row(self, split: str, metrics: dict[str, float]) -> None:
@@ -541,8 +823,16 @@ class RunFolder:
         """Write a (3, H, W) picture with values from 0 to 1 as <name>.png, and to TensorBoard."""
         if RANK == 0:
             image = to_image(grid)
-            image.save(self.folder / f"{name}.png")
             self.board.add_image(name, pil_to_tensor(image), self.step)
+            with self.open(f"{name}.png") as stream:
+                image.save(stream, "png")
+
+    def open(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """For rank 0 to write a file of the run. One of that name that lay here before the run is left as it is."""
+        if name in self.foreign:
+            warn_once(f"{self.folder / name} is not this run's, and so is not written")
+            return io.BytesIO()
+        return whole_file(self.folder / name)
 
     def save(self, name: str) -> None:
         """Write a checkpoint of `parts` and `state`, whole or not at all."""
@@ -557,20 +847,16 @@ class RunFolder:
         if RANK != 0:
             return
         self.state["log_bytes"] = os.fstat(self.rows.fileno()).st_size
-        partial = self.folder / ".partial"
         try:
             self.board.flush()
             os.fsync(self.rows)
-            with open(partial, "wb") as file:
-                torch.save(checkpoint, file)
+            with whole_file(self.folder / name) as file:
+                torch.save(_on_cpu(checkpoint), file)
                 file.flush()
                 os.fsync(file)
-            partial.replace(self.folder / name)
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else "the disk is full, or the file too large"
             raise UserError(f"cannot write {self.folder / name} ({cause}): make room and run again") from None
-        finally:
-            partial.unlink(missing_ok=True)
 
     def finish(self, use: str) -> None:
         """Save last.pt as finished, and show the command that uses the model."""
@@ -581,6 +867,25 @@ class RunFolder:
             self.rows.close()
             self.lock.close()
         say(f"done; use it with: python {self.args.script}.py --checkpoint {self.folder / 'last.pt'} {use}")
+
+
+def _on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """So that plain torch.load opens it where there is no GPU."""
+    copies = {}  # `model` and `live` are often the same tensors, which are then stored once
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_cuda:
+            key = (value.data_ptr(), value.shape)
+            if key not in copies:
+                copies[key] = value.cpu()
+            return copies[key]
+        if isinstance(value, dict):
+            moved = copy.copy(value)  # which keeps a state dict's metadata
+            moved.update((name, move(item)) for name, item in value.items())
+            return moved
+        return value
+
+    return move(checkpoint)
 
 
 def _peak_memory() -> int:

@@ -19,6 +19,8 @@ import csv
 import gzip
 import math
 import os
+import re
+import zipfile
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter, defaultdict
@@ -32,7 +34,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
@@ -307,7 +309,8 @@ class Head(nn.Module):
 # ---- Evaluation ----
 
 
-class Pairs(NamedTuple):
+@dataclass
+class Pairs:
     images: "Images"
     rows: Tensor  # (P, 2) indices of images
     same: Tensor  # (P,) whether they show one person
@@ -373,12 +376,13 @@ def evaluate(model: Backbone, sets: dict[str, Pairs], args: Namespace) -> tuple[
         dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
     row: dict[str, float] = {}
     pictures = []
-    for name, (images, rows, same, folds) in sets.items():
+    for name, pairs in sets.items():
+        images = pairs.images
         embeddings = embed_faces(model, images, own_batches(images), args)
         embeddings = common.gather(embeddings, len(images))  # a pair's two images may be on different ranks
-        scores = torch.cat([embeddings[chunk].prod(1).sum(1) for chunk in rows.split(4096)])  # (P,) cosines
-        metrics = verification_metrics(scores, same, folds)
-        pictures.append(draw_scores(name, scores, same, metrics["threshold"]))
+        scores = torch.cat([embeddings[chunk].prod(1).sum(1) for chunk in pairs.rows.split(4096)])  # (P,) cosines
+        metrics = verification_metrics(scores, pairs.same, pairs.folds)
+        pictures.append(draw_scores(name, scores, pairs.same, metrics["threshold"]))
         if not row:
             row |= metrics
         if len(sets) > 1:
@@ -510,13 +514,14 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
 
     val_images = {name: pairs.images for name, pairs in sets.get("val", {}).items()}  # best.pt depends on them
-    run = common.RunFolder(args, fingerprint({"train": images}, val_images), best="auc")
+    sides = identities(val_images | {"train": images})
+    run = common.RunFolder(args, fingerprint({"train": images}, val_images), best="auc", sides=sides)
     parts = {} if args.partial_fc else {"head_optimizer": head_optimizer}  # a sharded head saves its own momenta
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=optimizer, scaler=scaler, head=head, **parts)
     if args.init and run.step == 0:
-        weights = common.load_checkpoint(args.init)
-        common.take_weights(model, weights.get("model", weights), args.init)
+        weights, _ = common.read_weights(args.init)
+        common.take_weights(model, weights, args.init)
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, sets, run)
 
@@ -525,7 +530,8 @@ def train(args: Namespace, device: torch.device) -> None:
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         common.seed_step(args.seed, step)
-        inputs = jitter_faces(next(batches) / 255, args.batch_size, args.jitter)
+        # On a bad image, next_batch saves the step before and ends the run.
+        inputs = jitter_faces(run.next_batch(batches) / 255, args.batch_size, args.jitter)
         indices = common.batch_indices(len(images), args.batch_size, args.seed, step)  # of those images
         targets = labels[indices.to(device, non_blocking=True)]
         if step == 1:
@@ -748,12 +754,15 @@ def verify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> None
     common.print_row(similarity=similarity, same=similarity >= threshold, threshold=threshold)
 
 
-def write_arrays(file: Path, source: Path, **arrays: Any) -> None:
+def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
+    """A .npz file, which may replace only an earlier one of the same `use`."""
     if file.exists() and file.samefile(source):
         raise UserError(f"--to {file} is the input: give another name")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with open(file, "wb") as stream:  # given a name, NumPy would add .npz to it
+    mark = common.claim_outputs([file], use)
+    with common.whole_file(file) as stream:
         np.savez(stream, **arrays)
+        with zipfile.ZipFile(stream, "a") as archive:
+            archive.comment = mark.encode()
     common.remark(f"wrote {file}: " + ", ".join(f"{name} {np.shape(arrays[name])}" for name in arrays))
 
 
@@ -770,15 +779,21 @@ def class_names(data: "Splits") -> list[str]:
 def class_numbers(images: "Images", args: Namespace) -> Tensor:
     """Labels go by name, so a split that lacks a class does not shift the others."""
     if images.labels is None:
-        raise UserError(f"{args.data} has images without labels: give train_labels, val_labels and test_labels too")
+        raise UserError(f"{args.data} has images without labels: give train_labels and the like, one for each")
+    if images.labels.dtype.kind == "f" and np.isnan(images.labels).any():
+        raise UserError(f"{args.data} has labels that are NaN: remove those rows")
     names = list(map(str, images.labels))
     if "" in names:
         loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
-        raise UserError(f"{loose}: put each into a sub-folder that is named after its class")
+        remedy = "put each into a sub-folder that is named after its class"
+        if "labels" in args:  # a flag that not every script has
+            tables = [*Path(args.data).glob("*.[ct]sv"), *Path(str(images.source)).glob("*.txt")]
+            remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
+        raise UserError(f"{loose}: {remedy}")
     numbers = {name: number for number, name in enumerate(args.classes)}
     unknown = sorted(names - numbers.keys())
     if unknown:
-        remedy = "remove them, or have them in train and start a new run with another --out"
+        remedy = "remove them, or have them in train and start anew with --fresh"
         raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
     return torch.tensor([numbers[name] for name in names])
 
@@ -969,6 +984,8 @@ def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
     if os.path.abspath(args.data) != os.path.abspath(saved["data"]):
         args.pairs = None  # the run's lists belong to its own data
     splits = find_people(args)
+    if "train" not in splits:
+        return splits
     images = splits.pop("train")
     labels = np.broadcast_to(np.array(images.labels, str), len(images))  # which may be None
     unseen = ~np.isin(labels, args.classes)
@@ -1004,6 +1021,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help="a folder, a list file, a .npz, glyphs or a named set")
     add("--val-fraction", type=share, help="share of people held out if there is no val; None: 0.1, or 0 with --pairs")
     add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
     add("--lr", type=amount, help=f"the backbone's peak rate; None: with --weight-decay, by optimiser from {RECIPES}")
     add("--weight-decay", type=amount, help="of the backbone's matrices; None: see --lr")
@@ -1030,6 +1048,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
     add("--epochs", type=count, help="length in passes over the data")
     add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
@@ -1047,7 +1067,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--embed", type=Path, metavar="PATH", help="write the embeddings of an image, a folder or an array to a .npz")
     add("--verify", type=Path, nargs=2, metavar=("A", "B"), help="print whether two images show one person")
     uses.add_argument("--to", default="embeddings.npz", metavar="FILE", help="where --embed writes")
-    return common.settle(parser, argv, experiment, __file__)
+    return common.settle(parser, argv, experiment, __file__, ["eval", "embed", "verify"])
 
 
 def run_length(args: Namespace, count: int) -> int:
@@ -1116,10 +1136,8 @@ def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
-        if not (args.eval or args.embed or args.verify):
+        if not args.use:
             return train(args, device)
-        if not args.checkpoint:
-            raise UserError("this needs a trained model: give --checkpoint")
         checkpoint = common.load_checkpoint(args.checkpoint, args.script)
         model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
@@ -1135,7 +1153,7 @@ def main(argv: list[str] | None = None) -> None:
             verify(model, checkpoint, args)
         elif RANK == 0:
             embeddings, files = embed_path(model, args.embed, args)
-            write_arrays(Path(args.to), args.embed, embeddings=embeddings.numpy(), files=files)
+            write_arrays(Path(args.to), args.embed, args.use, embeddings=embeddings.numpy(), files=files)
 
 
 # ---- Appendix: opening data ----
@@ -1147,7 +1165,9 @@ def main(argv: list[str] | None = None) -> None:
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-EXTENSIONS = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm", ".pbm"}
+SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
+NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
+EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
 HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
 
 
@@ -1161,6 +1181,8 @@ class Images(Dataset):
     checksum: int = 0
     shape: tuple[int, ...] = ()
     held: Tensor | None = None
+    marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
+    pixel_range: list[float] | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -1169,24 +1191,34 @@ class Images(Dataset):
         channels, height, width = self.shape
         pixels = np.empty((len(indices), height, width, channels), np.uint8)
         if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
-            pixels = self.source[self.keys[indices.numpy()]]
-        else:
-            for row, index in enumerate(indices.tolist()):
-                picture = self.picture(index, 2 * max(height, width))
-                picture = ImageOps.fit(picture, (width, height))
-                pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
+            return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
+        for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
+            picture = ImageOps.fit(picture, (width, height))
+            pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
         return torch.from_numpy(pixels).movedim(3, 1)
 
     def picture(self, index: int, least_side: int) -> Image.Image:
         """An image of any size. Another kind of source, such as a Dataset, needs to override only this."""
         key = self.keys[index]
         if isinstance(self.source, Path):
-            return read_image(self.source / key, least_side)
+            return read_image(self.source / key, least_side, self.pixel_range)
         return to_pil_image(self.source[key]).convert("RGB")
+
+    def pictures(self, indices: Tensor, least_side: int, strict: bool = True) -> Iterator[Image.Image]:
+        """Those that can be read. If `strict`, one error then names all the others."""
+        problems = []
+        for index in indices.tolist():
+            try:
+                yield self.picture(index, least_side)
+            except UserError as error:
+                problems.append(str(error))
+        if problems and strict:
+            raise UserError("\n".join(problems))
 
     def subset(self, mask: np.ndarray) -> "Images":
         labels = None if self.labels is None else self.labels[mask]
-        return replace(self, keys=self.keys[mask], labels=labels)
+        marks = None if self.marks is None else self.marks[mask]
+        return replace(self, keys=self.keys[mask], labels=labels, marks=marks)
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1209,25 +1241,48 @@ class Images(Dataset):
 Splits = dict[str, Images]
 
 
-def read_image(file: Path, least_side: int) -> Image.Image:
+def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave long histories there
     try:
         with Image.open(file) as opened:
             if math.prod(opened.size) > 100_000_000:
                 raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
+            if opened.format == "TIFF" and getattr(opened, "is_animated", False):
+                common.warn_once("some TIFF files have several pages, of which only the first is read")
+            deep_colour = re.search(r"RGB.?;16", str(opened.tile))
+            if deep_colour and pixel_range:
+                raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
             opened.draft(None, (least_side, least_side))
-            image = ImageOps.exif_transpose(opened)
-        if image.mode[0] in "IF":  # Pillow's own conversion clips 16 bits at 255
-            scale = 255 if image.mode == "F" else 1 / 257
-            levels = (np.asarray(image) * scale).round().clip(0, 255)
-            image = Image.fromarray(levels.astype(np.uint8))
+            opened.load()
+            with contextlib.suppress(Exception):  # the pixels are sound, whatever the metadata is
+                ImageOps.exif_transpose(opened, in_place=True)
+            image = opened.copy()
+        deep = image.mode[0] in "IF"
+        if deep:  # Pillow's own conversion clips at 255
+            low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
+            levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
+            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
+                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
+        image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
+
+
+def check_depth(images: Images) -> None:
+    """Refuse deep images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
+    if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
+        raise UserError("--pixel-range takes the value of black and then a larger one of white")
+    deep = [picture for picture in images.pictures(images.spaced(20), 32, strict=False) if picture.info.get("deep")]
+    if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
+        problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
+        raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
 
 
 def list_images(folder: Path) -> Images:
@@ -1246,6 +1301,8 @@ def list_images(folder: Path) -> Images:
                 skipped["hidden"] += 1
             elif entry.is_dir():
                 visit(entry, f"{prefix}{name}/", above | {real})
+            elif entry.is_symlink() and not os.path.exists(entry):
+                skipped[f"dangling link {prefix}{name}"] += 1
             elif extension in EXTENSIONS:
                 sizes[prefix + name] = entry.stat().st_size
                 if len(sizes) % 100_000 == 0:
@@ -1257,35 +1314,68 @@ def list_images(folder: Path) -> Images:
     if skipped:
         common.remark(f"{folder}: passed over " + ", ".join(f"{skipped[kind]} {kind}" for kind in sorted(skipped)))
     if not sizes:
-        raise UserError(f"no images in {folder}: it needs files that end in {', '.join(sorted(EXTENSIONS))}")
+        raise UserError(f"no images in {folder}: it needs files such as .jpg, .png or .tif")
     names = sorted(sizes)
-    labels = [name.split("/")[0] if "/" in name else "" for name in names]
+    top = names[0].split("/")[0]
+    is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
+    start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
+    labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
     checksum = common.hash32(sorted(sizes.items()))
-    return Images(folder, np.array(names, object), np.array(labels, object), checksum)
+    marks = np.array([sizes[name] for name in names])
+    return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
+
+
+def named_splits(names: Iterable[str]) -> dict[str, str]:
+    """Of the names of folders side by side, those that are splits, by split. Of several, the shortest is taken."""
+    found = {}
+    for name in sorted(sorted(names), key=len, reverse=True):
+        match = re.search(f"(?<![a-z]){SPLIT_LIKE}", name.lower())
+        if match:
+            found[match[1]] = name
+    if len(found) > 1:
+        return {split: found[split] for split in SPLIT_NAMES if split in found}
+    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
-    subs = sorted(sub for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
-    found = {split: sub for split, names in SPLIT_NAMES.items() for sub in subs if sub.name.lower() in names}
-    others = [sub.name for sub in subs if sub not in found.values()]
-    train = found.get("train")
-    one_class = train and others and len(found) == 1 and not any(map(Path.is_dir, train.iterdir()))
-    if not train or one_class:  # class folders, of which one may well be called train
-        return {"train": list_images(folder)}
-    if others:
-        common.remark(f"{folder}: passed over {', '.join(others)}, beside the splits")
-    return {split: list_images(sub) for split, sub in found.items()}
+    subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
+    found = named_splits(subs)
+    others = [name for name in subs if name not in found.values()]
+    if others and "train" not in found:
+        found = {}
+    if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
+        found = {}  # class folders, of which one is called train
+    if found:
+        others += [file.name for file in folder.iterdir() if file.suffix.lower() in EXTENSIONS or not file.exists()]
+    if found and others:
+        common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
+    splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
+    if "train" in splits:
+        refuse_inner_splits(splits["train"])
+    return splits
+
+
+def refuse_inner_splits(train: Images) -> None:
+    """They would be taken for classes, or be trained on."""
+    children = defaultdict(set)
+    for directory in set(map(os.path.dirname, train.keys)):
+        for path in [Path(directory), *Path(directory).parents]:
+            children[path.parent].add(path.name)
+    for parent in sorted(children):
+        found = named_splits(children[parent])
+        if found.keys() - {"train"}:
+            problem = f"{train.source / parent} holds {', '.join(found.values())}, which would be trained on"
+            raise UserError(f"{problem}: give --data a folder with train beside val or test, or rename them")
 
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    listing = [splits]
-    dist.broadcast_object_list(listing)  # one rank lists, to spare a shared disk
-    for images in listing[0].values():
+    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
         images.checksum = common.hash32(images.checksum, sizes)
-    return listing[0]
+    return splits
 
 
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
@@ -1296,14 +1386,40 @@ def read_arrays(file: Path) -> dict[str, np.ndarray]:
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
 
+def array_splits(file: Path) -> Splits:
+    """The splits of an array file. Keras's names count too: x_train is train_images, and y_train train_labels."""
+    arrays = read_arrays(file)
+    left = {name.lower(): name for name in arrays}
+
+    def take(split: str, word: str, letter: str) -> np.ndarray | None:
+        forms = [form for name in SPLIT_NAMES[split] for form in (f"{name}_{word}", f"{letter}_{name}")]
+        return next((arrays[left.pop(form)] for form in forms if form in left), None)
+
+    splits = {}
+    for split in SPLIT_NAMES:
+        pixels = take(split, "images", "x")
+        if pixels is not None:
+            splits[split] = from_array(pixels, take(split, "labels", "y"), f"{split}_images in {file}")
+    if not splits:
+        raise UserError(f"{file} has no array named train_images, only {', '.join(arrays)}")
+    if left:
+        common.remark(f"{file}: passed over the arrays {', '.join(left.values())}")
+    return splits
+
+
 def from_array(pixels: np.ndarray, labels: np.ndarray | None, name: str) -> Images:
     source = pixels[..., None] if pixels.ndim == 3 else pixels
     if source.dtype != np.uint8 or source.shape[3:] not in [(1,), (3,)] or not source.size:
         raise UserError(f"{name} is {pixels.dtype} {pixels.shape}: it must be uint8, N x H x W or N x H x W x 3")
+    if pixels.ndim == 3 and pixels.shape[1] > pixels.shape[2] in (1, 3, 4):
+        raise UserError(f"{name} has the shape {pixels.shape} of a single image: save it as 1 x H x W x C")
     count = len(pixels)
+    if labels is not None and labels.shape[:1] != (count,):
+        raise UserError(f"{name} has {count} images but labels of shape {labels.shape}: give one for each")
+    if labels is not None and labels.size != count:
+        common.remark(f"{name}: passed over labels of shape {labels.shape}, which are not one for each image")
+        labels = None
     if labels is not None:
-        if labels.shape not in [(count,), (count, 1)]:
-            raise UserError(f"{name} has {count} images but labels of shape {labels.shape}: give one for each")
         labels = labels.ravel()
         if labels.dtype.kind == "S":
             labels = labels.astype(str)
@@ -1361,22 +1477,21 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        dist.all_reduce(torch.zeros(1))  # the others wait for that download
+        common.from_all_ranks(None)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
-        return share_listing(list_splits(path) if RANK == 0 else {})
-    if not path.exists() or path.suffix.lower() not in (".npz", ".npy"):
+        splits = share_listing(list_splits(path) if RANK == 0 else {})
+    elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
+        splits = array_splits(path)
+    else:
         problem = "is another kind of file" if path.exists() else "does not exist"
         raise UserError(f"{data} {problem}: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
-    arrays = read_arrays(path)
-    if "train_images" not in arrays:
-        raise UserError(f"{data} has no array named train_images, only {', '.join(arrays)}")
-    return {
-        split: from_array(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), f"{split}_images in {data}")
-        for split in SPLIT_NAMES
-        if f"{split}_images" in arrays
-    }
+    if "train" not in splits and not args.eval:
+        raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
+    for images in splits.values():
+        images.pixel_range = getattr(args, "pixel_range", None)
+    return splits
 
 
 def hold_out(images: Images, fraction: float) -> Splits:
@@ -1394,18 +1509,19 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
+    if "channels" not in args or getattr(args, "eval", False):
+        check_depth(images)
     if "channels" in args and args.image_size:
         return
     sizes = set()
     colour = False
-    for index in images.spaced(200).tolist():
-        pixels = np.asarray(images.picture(index, 129))  # still past 128 if the original is
-        sizes.add(pixels.shape[:2])
-        colour |= np.ptp(pixels, axis=2).any()
-        if colour and max(pixels.shape) > 128:
+    for picture in images.pictures(images.spaced(200), 129, strict=False):  # still past 128 if the original is
+        sizes.add(picture.size)
+        colour |= np.ptp(np.asarray(picture), axis=2).any()
+        if colour and max(picture.size) > 128:
             break
-    height, width = sizes.pop()
-    if sizes or max(height, width) > 128:
+    width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
+    if max(height, width) > 128:
         height = width = photo_size
     args.channels = getattr(args, "channels", 3 if colour else 1)
     args.image_size = args.image_size or (height if height == width else [height, width])
@@ -1418,34 +1534,75 @@ def image_shape(args: Namespace) -> tuple[int, ...]:
 
 def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     """Give the splits their shape. If they are small, the ranks share the decoding and each holds all the pixels."""
-    count = sum(map(len, splits.values()))
-    for images in splits.values():
-        images.shape = image_shape(args)
-        if count * math.prod(images.shape) > HELD_BYTES:
-            continue
-        pixels = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images)
+    shape = image_shape(args)
+    is_small = sum(map(len, splits.values())) * math.prod(shape) <= HELD_BYTES
+    decoded = {}
+    problems = []
+    for split, images in splits.items():
+        images.shape = shape
+        decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
+        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
         for done, batch in enumerate(batches, 1):
-            pixels.append(images[batch])
+            try:
+                pixels = images[batch]
+                if is_small:
+                    decoded[split].append(pixels)
+            except UserError as error:
+                problems.append(str(error))
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
-        held = common.gather(torch.cat(pixels), len(images))
-        images.checksum = zlib.crc32(held.numpy().tobytes(), images.checksum)
-        images.held = held.to(device, memory_format=torch.channels_last)
+    common.fail_together(problems)
+    if is_small:
+        for split, images in splits.items():
+            held = common.gather(torch.cat(decoded.pop(split)), len(images))
+            rows: Any = held.contiguous().numpy()
+            images.checksum = zlib.crc32(rows, images.checksum)
+            images.marks = np.array(list(map(zlib.crc32, rows)))
+            images.held = held.to(device, memory_format=torch.channels_last)
     return splits
+
+
+def warn_of_copies(train: Images, images: Images, split: str) -> None:
+    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    if RANK != 0 or train.marks is None or images.marks is None:
+        return
+    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
+    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
+        with contextlib.suppress(UserError):  # a bad file is named when it is needed
+            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
+                example = f"such as {images.keys[index]} and {train.keys[twin]}"
+                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
+                return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:
     """train, and val and test where there are any. Sets args.channels and args.image_size."""
-    splits = find_splits(args.data, args)
-    if "val" not in splits and args.val_fraction:
+    return open_splits(find_splits(args.data, args), args, device, photo_size)
+
+
+def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
+    """Hold out val, choose the shape, say what was found, and decode it if it is small."""
+    if "train" in splits and "val" not in splits and args.val_fraction:
         if args.eval and "test" not in splits:
             common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
         splits = hold_out(splits.pop("train"), args.val_fraction) | splits
-    choose_shape(splits["train"], args, photo_size)
+    first, *others = splits
+    choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
     common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
-    return prepare(splits, args, device)
+    say_labels(splits[first])
+    prepare(splits, args, device)
+    if not args.eval:
+        for split in others:
+            warn_of_copies(splits[first], splits[split], split)
+    return splits
+
+
+def say_labels(images: Images) -> None:
+    counts = Counter([] if images.labels is None else images.labels.tolist())
+    if counts.keys() - {""}:
+        some = ", ".join(f"{label} ({counts[label]:,})" for label in sorted(counts)[:10])
+        common.say(f"  classes or sub-folders ({len(counts):,}): {some}{', ...' if len(counts) > 10 else ''}")
 
 
 def open_inputs(path: Path, args: Namespace) -> Images:
@@ -1455,15 +1612,16 @@ def open_inputs(path: Path, args: Namespace) -> Images:
     if path.is_dir():
         images = list_images(path)
     elif path.suffix.lower() in (".npz", ".npy"):
-        arrays = read_arrays(path)
-        parts = [arrays[f"{split}_images"] for split in SPLIT_NAMES if f"{split}_images" in arrays]
+        parts: Any = [split.source for split in array_splits(path).values()]
         if len({part.shape[1:] for part in parts}) != 1:
-            raise UserError(f"{path} needs train_images, val_images or test_images of one size; it has {list(arrays)}")
+            raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
         pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    return replace(images, shape=image_shape(args))
+    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    check_depth(images)
+    return images
 
 
 def scored_split(data: Splits) -> str:
@@ -1475,6 +1633,18 @@ def fingerprint(*datasets: Splits) -> int:
     """A number that changes when the images or their labels do."""
     splits = [images for data in datasets for images in data.values()]
     return common.hash32([(each.checksum, each.labels is not None and each.labels.tolist()) for each in splits])
+
+
+def identities(data: Splits) -> dict[str, Tensor]:
+    """For each image a number that goes with it into another folder or split: from its pixels, or its name and size."""
+    numbers = {}
+    for split, images in data.items():
+        numbers[split] = torch.zeros(len(images), dtype=torch.long)
+        if images.marks is not None:
+            numbers[split] += torch.from_numpy(images.marks) << 31
+        if images.held is None:
+            numbers[split] += torch.tensor([common.hash32(os.path.basename(name)) for name in images.names])
+    return numbers
 
 
 def batch_order(images: Images, steps: range, args: Namespace) -> Iterator[Tensor]:
@@ -1499,10 +1669,12 @@ def load(images: Dataset, batches: Iterable, workers: int, device: torch.device)
         batch_size=None,
         sampler=batches,
         num_workers=workers,
+        collate_fn=common.hand_over if workers else None,
+        multiprocessing_context="fork" if workers else None,  # any other would copy a memory-mapped array whole
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    return (pixels.to(device, non_blocking=True) for pixels in common.start_workers(loader))
+    return (torch.as_tensor(pixels).to(device, non_blocking=True) for pixels in common.start_workers(loader))
 
 
 if __name__ == "__main__":
