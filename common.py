@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import re
 import resource
+import shlex
 import shutil
 import signal
 import sys
@@ -180,6 +181,16 @@ def from_first_rank(value: Any) -> Any:
     return values[0]
 
 
+def in_turn(own_results: Iterator[Any], count: int) -> Iterator[Any]:
+    """Of `count` jobs, this rank does those at [RANK::WORLD]. Yields all results in order, and shows the progress."""
+    rounds = range(0, count, WORLD)
+    for done, first in enumerate(rounds, 1):
+        own = next(own_results) if first + RANK < count else None
+        yield from from_all_ranks(own)[: count - first]
+        if count > 1 and done % math.ceil(len(rounds) / 20) == 0:
+            say(f"{done / len(rounds):.0%} done", "\r", sys.stderr)
+
+
 def fail_together(problems: list[str]) -> None:
     """If any rank has problems, every rank raises them all."""
     problems = [problem for own in from_all_ranks(problems) for problem in own]
@@ -275,18 +286,18 @@ class Means:
     """Means over samples and ranks. The sums stay on the device until `result`, which every rank must call."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, Any] = defaultdict(float)
+        self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
         self.counts: dict[str, float] = defaultdict(int)
 
     def add(self, count: float, **means: Tensor | float) -> None:
         """Each value is a mean over `count` samples."""
         for name, mean in means.items():
-            self.sums[name] = self.sums[name] + count * torch.as_tensor(mean).detach().double()
+            self.sums[name] = self.sums[name].add(torch.as_tensor(mean).detach(), alpha=count)
             self.counts[name] += count
 
     def result(self) -> dict[str, float]:
         """The means, and `count`: the number of samples."""
-        own = {name: (float(total), self.counts[name]) for name, total in self.sums.items()}
+        own = {name: (total.item(), self.counts[name]) for name, total in self.sums.items()}
         ranks = from_all_ranks(own)  # as dicts, since a rank with no samples does not know the names
         means = {}
         most = 0
@@ -445,6 +456,14 @@ def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[s
 
 
 # ---- Settings ----
+
+
+def split_flags(line: str) -> list[str]:
+    """A line of an @flags.txt file: a flag and its value, with a shell's quotes and comments."""
+    try:
+        return shlex.split(line.removeprefix("\ufeff"), comments=True)
+    except ValueError as error:
+        raise UserError(f"cannot read the flags in the line `{line}` ({error}): mend it") from None
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:

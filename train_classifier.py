@@ -22,7 +22,7 @@ import re
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -368,20 +368,32 @@ def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
-    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors."""
-    rows, columns = matrix.shape
+    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors. Takes stacks too."""
+    rows, columns = matrix.shape[-2:]
     if rows > columns:  # the Gram matrix is smaller the other way round
-        return orthogonalize(matrix.T, steps).T
-    x = matrix / (matrix.norm() + 1e-7)
+        return orthogonalize(matrix.mT, steps).mT
+    x = matrix.reshape(-1, rows, columns)
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    a = 3.4445  # a step takes a singular value s to a s + b s^3 + c s^5
+    b = -4.7750
+    c = 2.0315
+    if rows == 1:  # the one singular value is now 1, so the steps can be taken on that number
+        value = 1.0
+        for _ in range(steps):
+            value = a * value + b * value**3 + c * value**5
+        return value * x.view_as(matrix)
     for _ in range(steps):
-        gram = x @ x.T
-        polynomial = gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315)
-        x = x.addmm(polynomial, x, beta=3.4445)
-    return x
+        gram = x @ x.mT
+        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        x = x.baddbmm(polynomial, x, beta=a)
+    return x.view_as(matrix)
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors."""
+    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors.
+
+    A GPU would mostly wait if it got the weights one by one, so it gets lists (foreach), and a stack for each shape.
+    """
 
     def __init__(self, groups: Any, lr: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
@@ -389,19 +401,31 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            lr = group["lr"]
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["momentum"] = torch.zeros_like(weight)
-                momentum = state["momentum"].lerp_(weight.grad, 0.1)
-                update = weight.grad.lerp(momentum, 0.9)
-                update = torch.atleast_2d(update).flatten(1)  # a vector is a matrix of one row
-                size = 0.2 * math.sqrt(max(update.shape))  # about that of Adam's update, whatever the shape
-                weight *= 1 - lr * group["weight_decay"]
-                weight.sub_(orthogonalize(update).view_as(weight), alpha=lr * size)
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights:
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                self.descend(weights, self.look_ahead(weights), group["lr"])
+
+    def look_ahead(self, weights: list) -> dict[Tensor, Tensor]:
+        """Update the momenta, and return each weight's Nesterov step."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients = [weight.grad for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 0.1)
+        return dict(zip(weights, torch._foreach_lerp(gradients, momenta, 0.9), strict=True))
+
+    def descend(self, weights: list, updates: dict[Tensor, Tensor], lr: float) -> None:
+        by_shape = defaultdict(list)
+        for weight in weights:
+            by_shape[weight.shape].append(weight)
+        for shape, alike in by_shape.items():
+            stack = torch.stack([updates[weight] for weight in alike])
+            rows = shape[0] if len(shape) > 1 else 1  # a vector is a matrix of one row
+            matrices = orthogonalize(stack.reshape(len(alike), rows, -1))
+            size = 0.2 * math.sqrt(max(matrices.shape[1:]))  # about that of Adam's update, whatever the shape
+            torch._foreach_sub_(alike, matrices.reshape_as(stack).unbind(), alpha=lr * size)
 
 
 def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
@@ -419,12 +443,13 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
+    means = average.state_dict()
     values = model.state_dict()
-    for name, mean in average.state_dict().items():
-        if mean.is_floating_point():
-            mean.lerp_(values[name], 1 - decay)
-        else:
-            mean.copy_(values[name])
+    floats = [name for name in means if means[name].is_floating_point()]
+    counters = [name for name in means if not means[name].is_floating_point()]
+    torch._foreach_lerp_([means[name] for name in floats], [values[name] for name in floats], 1 - decay)
+    if counters:
+        torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
 
 
 def out_of_patience(run: common.RunFolder) -> bool:
@@ -634,6 +659,8 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
 def parse_args(argv: list[str] | None = None) -> Namespace:
     summary = __doc__.split("\n\n")[0]
     parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
     count = number(int, 1)
     whole = number(int, 0)
     size = number(int, 1, 2**16)
@@ -739,6 +766,15 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     return data, weights
 
 
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
+    """The trained model, in eval mode, for use from Python. It needs no process group."""
+    args = parse_args([f"--checkpoint={checkpoint}"])
+    with torch.random.fork_rng([]):  # building it seeds torch
+        model = build_model(args, torch.device(device))
+    model.load_state_dict(common.load_checkpoint(checkpoint)["model"])
+    return model.eval()
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
@@ -764,6 +800,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs   the Images that a trained model is used on
 #   batch_order   this rank's indices at each training step; own_batches gives them for one pass
 #   load          the (B, C, H, W) uint8 pixels of such indices, on the device
+#   map_batches   a function's results on all of some Images, with the work shared among the ranks
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
@@ -1207,7 +1244,7 @@ def say_labels(images: Images) -> None:
         common.say(f"  classes or sub-folders ({len(counts):,}): {some}{', ...' if len(counts) > 10 else ''}")
 
 
-def open_inputs(path: Path, args: Namespace) -> Images:
+def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
     if not path.exists():
         raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
@@ -1223,6 +1260,10 @@ def open_inputs(path: Path, args: Namespace) -> Images:
         images = Images(path.parent, np.array([path.name], object))
     images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
     check_depth(images)
+    _, height, width = images.shape
+    sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
+    if resized and any(picture.size != (width, height) for picture in sample):
+        common.remark(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
     return images
 
 
@@ -1259,6 +1300,13 @@ def own_batches(images: Images) -> list[Tensor]:
     """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
     indices = common.shard(torch.arange(len(images)))
     return list(filter(len, indices.split(images.batch_size)))
+
+
+def map_batches(function: Callable, images: Images, workers: int, device: torch.device) -> Iterator:
+    """What `function` makes of each batch's pixels, in order. The ranks share the work, so all must go through it."""
+    batches = images.in_order()
+    own = load(images, batches[RANK::WORLD], workers, device)
+    return common.in_turn(map(function, own), len(batches))
 
 
 def load(images: Dataset, batches: Iterable, workers: int, device: torch.device) -> Iterator[Tensor]:

@@ -25,7 +25,7 @@ import re
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,7 @@ class MixedVAE(nn.Module):
         logits = self.decode(z, c)
         rec = F.binary_cross_entropy_with_logits(logits, images, reduction="none").sum(1)
         entropy = -(log_q.exp() * log_q).sum(1)
-        kl = kl_from_prior(mean, log_var) - entropy + math.log(active)  # c's prior is uniform
+        kl = kl_from_prior(mean, log_var) - entropy + entropy.new_full((), active).log()  # c's prior is uniform
         terms = {"rec": rec, "kl": kl, "log_q": log_q}
         if reencode:  # reading c back from the reconstruction bounds their mutual information, so c is not ignored
             _, _, read_back = self.encode(logits.sigmoid(), active)
@@ -123,7 +123,7 @@ def gumbel_softmax(log_q: Tensor, normal: Tensor, temperature: Tensor | float) -
     log_uniform = torch.special.log_ndtr(normal)
     scores = log_q - (-log_uniform).log()  # which adds Gumbel noise
     soft = (scores / temperature).softmax(1)
-    hard = F.one_hot(scores.argmax(1), scores.shape[1])
+    hard = torch.zeros_like(scores).scatter(1, scores.argmax(1, keepdim=True), 1)  # one_hot would compile at each task
     return hard + (soft - soft.detach())
 
 
@@ -489,6 +489,10 @@ def write_pictures(
     folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str = "this use"
 ) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
+    if RANK != 0:
+        for _ in pictures:  # which the ranks may be making together
+            pass
+        return
     stems = [os.path.splitext(name)[0] for name in names]
     if len(set(stems)) < len(stems):
         stems = names
@@ -596,6 +600,8 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
 def parse_args(argv: list[str] | None = None) -> Namespace:
     summary = __doc__.split("\n\n")[0]
     parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
     count = number(int, 1)
     whole = number(int, 0)
     size = number(int, 1, 2**16)
@@ -679,6 +685,15 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
+    """The trained model, in eval mode, for use from Python. It needs no process group."""
+    args = parse_args([f"--checkpoint={checkpoint}"])
+    with torch.random.fork_rng([]):  # building it seeds torch
+        model = build_model(args, torch.device(device))
+    model.load_state_dict(common.load_checkpoint(checkpoint)["model"])
+    return model.eval()
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
@@ -707,6 +722,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs   the Images that a trained model is used on
 #   batch_order   this rank's indices at each training step; own_batches gives them for one pass
 #   load          the (B, C, H, W) uint8 pixels of such indices, on the device
+#   map_batches   a function's results on all of some Images, with the work shared among the ranks
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
@@ -1150,7 +1166,7 @@ def say_labels(images: Images) -> None:
         common.say(f"  classes or sub-folders ({len(counts):,}): {some}{', ...' if len(counts) > 10 else ''}")
 
 
-def open_inputs(path: Path, args: Namespace) -> Images:
+def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
     if not path.exists():
         raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
@@ -1166,6 +1182,10 @@ def open_inputs(path: Path, args: Namespace) -> Images:
         images = Images(path.parent, np.array([path.name], object))
     images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
     check_depth(images)
+    _, height, width = images.shape
+    sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
+    if resized and any(picture.size != (width, height) for picture in sample):
+        common.remark(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
     return images
 
 
@@ -1202,6 +1222,13 @@ def own_batches(images: Images) -> list[Tensor]:
     """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
     indices = common.shard(torch.arange(len(images)))
     return list(filter(len, indices.split(images.batch_size)))
+
+
+def map_batches(function: Callable, images: Images, workers: int, device: torch.device) -> Iterator:
+    """What `function` makes of each batch's pixels, in order. The ranks share the work, so all must go through it."""
+    batches = images.in_order()
+    own = load(images, batches[RANK::WORLD], workers, device)
+    return common.in_turn(map(function, own), len(batches))
 
 
 def load(images: Dataset, batches: Iterable, workers: int, device: torch.device) -> Iterator[Tensor]:

@@ -24,7 +24,7 @@ import zipfile
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -558,12 +558,13 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
+    means = average.state_dict()
     values = model.state_dict()
-    for name, mean in average.state_dict().items():
-        if mean.is_floating_point():
-            mean.lerp_(values[name], 1 - decay)
-        else:
-            mean.copy_(values[name])
+    floats = [name for name in means if means[name].is_floating_point()]
+    counters = [name for name in means if not means[name].is_floating_point()]
+    torch._foreach_lerp_([means[name] for name in floats], [values[name] for name in floats], 1 - decay)
+    if counters:
+        torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
 
 
 # ---- Use ----
@@ -603,7 +604,9 @@ def use(model: VAE, checkpoint: dict[str, Any], args: Namespace) -> None:
 
 
 def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
-    """A .npz file, which may replace only an earlier one of the same `use`."""
+    """A .npz file, which may replace only an earlier one of the same `use`. Rank 0 writes it."""
+    if RANK != 0:
+        return
     if file.exists() and file.samefile(source):
         raise UserError(f"--to {file} is the input: give another name")
     mark = common.claim_outputs([file], use)
@@ -618,6 +621,10 @@ def write_pictures(
     folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str = "this use"
 ) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
+    if RANK != 0:
+        for _ in pictures:  # which the ranks may be making together
+            pass
+        return
     stems = [os.path.splitext(name)[0] for name in names]
     if len(set(stems)) < len(stems):
         stems = names
@@ -650,6 +657,8 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
 def parse_args(argv: list[str] | None = None) -> Namespace:
     summary = __doc__.split("\n\n")[0]
     parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
     count = number(int, 1)
     whole = number(int, 0)
     size = number(int, 1, 2**16)
@@ -725,6 +734,15 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
+    """The trained model, in eval mode, for use from Python. It needs no process group."""
+    args = parse_args([f"--checkpoint={checkpoint}"])
+    with torch.random.fork_rng([]):  # building it seeds torch
+        model = build_model(args, torch.device(device))
+    model.load_state_dict(common.load_checkpoint(checkpoint)["model"])
+    return model.eval()
+
+
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
@@ -749,6 +767,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs   the Images that a trained model is used on
 #   batch_order   this rank's indices at each training step; own_batches gives them for one pass
 #   load          the (B, C, H, W) uint8 pixels of such indices, on the device
+#   map_batches   a function's results on all of some Images, with the work shared among the ranks
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
@@ -1192,7 +1211,7 @@ def say_labels(images: Images) -> None:
         common.say(f"  classes or sub-folders ({len(counts):,}): {some}{', ...' if len(counts) > 10 else ''}")
 
 
-def open_inputs(path: Path, args: Namespace) -> Images:
+def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
     if not path.exists():
         raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
@@ -1208,6 +1227,10 @@ def open_inputs(path: Path, args: Namespace) -> Images:
         images = Images(path.parent, np.array([path.name], object))
     images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
     check_depth(images)
+    _, height, width = images.shape
+    sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
+    if resized and any(picture.size != (width, height) for picture in sample):
+        common.remark(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
     return images
 
 
@@ -1244,6 +1267,13 @@ def own_batches(images: Images) -> list[Tensor]:
     """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
     indices = common.shard(torch.arange(len(images)))
     return list(filter(len, indices.split(images.batch_size)))
+
+
+def map_batches(function: Callable, images: Images, workers: int, device: torch.device) -> Iterator:
+    """What `function` makes of each batch's pixels, in order. The ranks share the work, so all must go through it."""
+    batches = images.in_order()
+    own = load(images, batches[RANK::WORLD], workers, device)
+    return common.in_turn(map(function, own), len(batches))
 
 
 def load(images: Dataset, batches: Iterable, workers: int, device: torch.device) -> Iterator[Tensor]:
