@@ -83,15 +83,17 @@ class BYOL(nn.Module):
         if classes:
             self.probe = nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Linear(features, classes))
 
-    def forward(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss of two views, and the probe's logits for the first. Each view has its own batch statistics."""
+    def forward(self, first: Tensor, second: Tensor | None = None) -> Any:
+        """Of images alone, their (B, D) features. Of two views, their loss and the probe's logits for the first."""
+        if second is None:
+            return self.encoder(standardize(first))
         views = standardize(first), standardize(second)
-        features = [self.encoder(view) for view in views]  # each (B, D)
+        features = [self.encoder(view) for view in views]  # each (B, D), by its own batch statistics
         predictions = [self.predictor(self.projector(each)) for each in features]
-        first_loss = byol_loss(predictions[0], self.target(views[1]))
-        second_loss = byol_loss(predictions[1], self.target(views[0]))
+        targets = [self.target(view) for view in reversed(views)]  # each view predicts the other
+        loss = 2 * byol_loss(torch.cat(predictions), torch.cat(targets))  # the sum of both directions
         logits = self.probe(features[0].detach())  # detached, so that labels never reach the encoder
-        return first_loss + second_loss, logits.float()
+        return loss, logits.float()
 
     @torch.no_grad()
     def update_target(self, tau: float) -> None:
@@ -243,7 +245,7 @@ def embed(model: BYOL, images: "Images", batches: Iterable[Tensor], args: Namesp
     device = next(model.parameters()).device
     features = [torch.zeros(0, model.features, device=device)]  # for a rank that gets no image
     for pixels in load(images, batches, args.workers, device):
-        features.append(model.encoder(standardize(pixels / 255)))
+        features.append(model(pixels / 255))
     return torch.cat(features)
 
 
@@ -285,7 +287,7 @@ def evaluate(model: BYOL, images: "Images", train: "Images", args: Namespace) ->
     batches = [batch for batch in images.in_order() if len(batch) > RANK]
     own_pixels = load(images, map(common.shard, batches), args.workers, device)
     for batch, pixels in zip(batches, own_pixels, strict=True):
-        features = model.encoder(standardize(pixels / 255))
+        features = model(pixels / 255)
         unit = F.normalize(features)
         padded = F.pad(unit, (1, 0), value=1)  # (B, 1 + D): a column of ones makes row 0 of `moments` the plain sum
         moments += padded.double().T @ unit.double()
@@ -346,6 +348,7 @@ def distribute(live: BYOL, args: Namespace, device: torch.device) -> Any:
     """The module that a training step calls: `live` under DDP."""
     live.eval()  # or the blank images below would enter BatchNorm's statistics
     wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
+    wrapped.broadcast_buffers = False  # training needs no running statistics, and `evaluate` sends rank 0's itself
     # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
     blank = torch.zeros(1, *image_shape(args), device=device)
     loss, logits = wrapped(blank, blank)
@@ -511,17 +514,19 @@ def standardize(images: Tensor) -> Tensor:
 
 
 class NormalizeGlobally(torch.autograd.Function):
-    """BatchNorm in training, by the statistics of a global batch of which `x` holds the given share."""
+    """BatchNorm in training, by the statistics of a global batch of which `x` is this rank's part."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, share: float) -> Tensor:
-        dims = [0, *range(2, x.ndim)]
-        count = x.numel() / x.shape[1] / share  # of a channel's values on all ranks
-        var, mean = torch.var_mean(x.float(), dims, correction=0)
-        moments = share * torch.stack([mean, var.addcmul(mean, mean)])
-        dist.all_reduce(moments)
-        mean, square = moments
-        var = square.addcmul(mean, mean, value=-1).clamp_(min=0)
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
+        own = torch.cat(torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0))  # (2 * C,)
+        moments = own.new_empty(WORLD, len(own))
+        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch has renamed it
+        all_gather(moments, own[None])
+        var, mean = (norm.shares @ moments).chunk(2)
+        # Add the variance between the ranks' means. A sum of plain squares would lose it all beside a large mean.
+        _, means = moments.chunk(2, 1)
+        var.addmv_((means - mean).square().T, norm.shares)
+        count = x.numel() / x.shape[1] / norm.share  # of a channel's values on all ranks
         torch._foreach_lerp_([norm.running_mean, norm.running_var], [mean, var * (count / (count - 1))], norm.momentum)
         context.save_for_backward(x, weight, mean, var)
         context.constants = count, norm.eps
@@ -538,17 +543,19 @@ class NormalizeGlobally(torch.autograd.Function):
         sums = torch.stack([of_weight, of_bias])
         dist.all_reduce(sums)  # through the statistics, every rank's loss depends on this rank's x
         slope, offset = sums * (weight * scale / count)
-        return of_x - F.batch_norm(x, mean, var, slope, offset, eps=eps), of_weight, of_bias, None, None
+        return of_x - F.batch_norm(x, mean, var, slope, offset, eps=eps), of_weight, of_bias, None
 
 
 class GlobalBatchNorm(nn.modules.batchnorm._BatchNorm):
-    """Takes a BatchNorm's place and tensors, so that checkpoints do not depend on the number of processes."""
+    """Takes a BatchNorm's place and tensors. It leaves num_batches_tracked, which a fixed momentum does not need."""
 
     def __init__(self, norm: Any, batch_size: int) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum, norm.affine)
         self.load_state_dict(norm.state_dict())
         self.requires_grad_(any(weight.requires_grad for weight in norm.parameters()))
-        self.batch_size = batch_size
+        shares = [len(range(rank, batch_size, WORLD)) / batch_size for rank in range(WORLD)]  # as common.shard cuts
+        self.share = shares[RANK]
+        self.register_buffer("shares", torch.tensor(shares), persistent=False)
 
     def _check_input_dim(self, x: Tensor) -> None:
         """Any number of dimensions will do."""
@@ -556,7 +563,10 @@ class GlobalBatchNorm(nn.modules.batchnorm._BatchNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
-        return NormalizeGlobally.apply(x, self.weight, self.bias, self, len(x) / self.batch_size)
+        weight = self.weight if self.affine else x.new_ones(self.num_features, dtype=torch.float32)
+        bias = self.bias if self.affine else torch.zeros_like(weight)
+        with torch.autocast(x.device.type, enabled=False):  # which would round the statistics
+            return NormalizeGlobally.apply(x, weight, bias, self)
 
 
 def synchronize_norms(model: nn.Module, batch_size: int) -> None:
@@ -695,11 +705,15 @@ def has_small_stem(weights: dict[str, Tensor]) -> bool:
 # ---- Use ----
 
 
+@torch.no_grad()
 def use(model: BYOL, args: Namespace) -> None:
+    model.eval()
+    device = next(model.parameters()).device
     source = Path(args.embed)
     images = open_inputs(source, args)
-    features = embed(model, images, images.in_order(), args)
-    write_arrays(Path(args.to), source, args.use, embeddings=features.cpu().numpy(), files=images.names)
+    batches = map_batches(lambda pixels: model(pixels / 255).cpu(), images, args.workers, device)
+    features = torch.cat(list(batches))
+    write_arrays(Path(args.to), source, args.use, embeddings=features.numpy(), files=images.names)
 
 
 def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
@@ -916,8 +930,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> BYOL:
+    """The trained model, in eval mode. Called on (B, C, H, W) pixels from 0 to 1, it gives --embed's embeddings."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
@@ -939,7 +953,7 @@ def main(argv: list[str] | None = None) -> None:
             split = scored_split(data)
             metrics, _ = evaluate(model, data[split], data.get("train", data[split]), args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0:
+        else:
             use(model, args)
 
 
