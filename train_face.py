@@ -3,23 +3,28 @@ people whom it never saw are compared by the cosine of their embeddings.
 
 The heads are NormFace (arXiv:1704.06369), CosFace (1801.09414), ArcFace (1801.07698), SphereFace (1704.08063),
 SphereFace-R (2109.05565), SphereFace2 (2108.01513) and AdaFace (2204.00964); Partial FC (2203.15565) shards them.
---data takes a folder with a sub-folder for each person, a list of `path identity` lines, or a .npz. Align the faces.
+--data takes a folder with a sub-folder for each person, a list of `path identity` lines, a folder with insightface's
+train.rec and train.idx, or a .npz. Align the faces.
 
     python train_face.py --data faces --pairs faces/pairs.txt --out runs/faces
     torchrun --nproc_per_node=8 train_face.py --data people.txt --model iresnet50 --batch-size 1024 --partial-fc 0.2
     python train_face.py --checkpoint runs/faces/best.pt --verify a.jpg b.jpg
+    python train_face.py --checkpoint runs/faces/best.pt --identify visitors --gallery staff
 
 Shapes: B images, C channels, H x W pixels, embeddings of width D, K people, P pairs. Pixels are 0 to 1.
-The method ends with `train`. After it come Muon, Partial FC, the uses, the lists, the flags and the data.
+The method ends with `train`. After it come Muon, Partial FC, the uses, the lists and packs, the flags and the data.
 """
 
 import codecs
 import contextlib
 import csv
 import gzip
+import io
 import math
 import os
+import pickle
 import re
+import struct
 import zipfile
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
@@ -27,7 +32,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +48,7 @@ from torchvision.transforms.functional import to_pil_image, to_tensor
 import common
 from common import RANK, WORLD, UserError
 
-RECIPES = {"muon": (0.015, 0.1), "sgd": (0.1, 5e-4)}  # default --lr and --weight-decay of the backbone
+RECIPES = {"muon": (0.015, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}  # the backbone's --lr and --weight-decay
 STEPS = 1200  # the default length, unless EPOCHS are over sooner
 EPOCHS = 60
 PHOTO_SIZE = 56  # the small model's default --image-size for anything over 64 pixels; the others have 112
@@ -155,6 +160,17 @@ class Backbone(nn.Module):
         return self.output(features).float()
 
 
+class FaceEmbedder(nn.Module):
+    """A backbone as it is used: unit embeddings, each from the sum of an image's and its mirror image's."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.normalize(self.backbone(images) + self.backbone(images.flip(3)))
+
+
 # ---- Loss ----
 
 
@@ -168,6 +184,7 @@ class Recipe(NamedTuple):
     true: Callable = lambda cos, m, quality: cos  # changes the (B, 1) cosines with the true person's centre
     others: Callable = lambda cos, m: cos  # changes the (B, K) cosines with the other centres
     multiplies: bool = False  # whether m is a factor on the angle, and so at least 1
+    adaptive: bool = False  # whether `true` needs the images' quality, which is otherwise left at 0
 
 
 # To add a margin head, add a row. The numbers are the published ones.
@@ -186,7 +203,7 @@ HEADS = {
     "sphereface2": Recipe(
         40, 0.4, 10 / 40, detached=True, true=lambda cos, m, _: cubic(cos) - m, others=lambda cos, m: cubic(cos) + m
     ),
-    "adaface": Recipe(64, 0.4, true=lambda cos, m, quality: adaptive_margin(cos, m, quality)),
+    "adaface": Recipe(64, 0.4, adaptive=True, true=lambda cos, m, quality: adaptive_margin(cos, m, quality)),
 }
 ALPHA = 0.7  # SphereFace2's weight of the true person against all others
 
@@ -259,6 +276,8 @@ class Head(nn.Module):
 
     def quality(self, lengths: Tensor) -> Tensor:
         """AdaFace's guess at image quality, from -1 to 1: the global batch's lengths against their running moments."""
+        if not self.recipe.adaptive:
+            return lengths.new_zeros(len(lengths), 1)
         lengths = lengths.clamp(1e-3, 100)
         moments = torch.stack([lengths.mean(), lengths.std()])
         weight = torch.where(self.length_moments[0] > 0, 0.01, 1.0)  # the first batch starts them
@@ -294,8 +313,8 @@ class Head(nn.Module):
             loss = losses.sum(1).mean()
         else:
             loss = F.cross_entropy(logits, labels)
-        loss = loss * self.recipe.weight
-        return loss * len(labels) / len(all_lengths), loss
+        share = len(labels) / len(all_lengths)
+        return self.recipe.weight * share * loss, self.recipe.weight * loss
 
     def average_gradients(self) -> Tensor:
         """Average the ranks' gradients, as DDP does for the backbone, and return their norm."""
@@ -359,14 +378,12 @@ def verification_metrics(scores: Tensor, same: Tensor, folds: Tensor) -> dict[st
 
 @torch.no_grad()
 def embed_faces(model: Backbone, images: "Images", batches: Iterable[Tensor], args: Namespace) -> Tensor:
-    """Unit embeddings on the CPU, each from the sum of an image's and its mirror image's."""
-    model.eval()
+    """The unit embeddings of these batches, on the CPU."""
+    embedder = FaceEmbedder(model).eval()
     device = next(model.parameters()).device
     rows = [torch.zeros(0, args.embedding)]  # for a rank that gets no image
     for pixels in load(images, batches, args.workers, device):
-        inputs = pixels / 255
-        embeddings = model(inputs) + model(inputs.flip(3))
-        rows.append(F.normalize(embeddings).cpu())
+        rows.append(embedder(pixels / 255).cpu())
     return torch.cat(rows)
 
 
@@ -451,8 +468,9 @@ def jitter_faces(images: Tensor, count: int, strength: float) -> Tensor:
     turn, zoom, x, y, brightness, contrast, colour, area = strength * draws[1:]
 
     scale = (0.1 * zoom).exp()
-    cos = scale * (0.1 * turn).cos()
-    sin = scale * (0.1 * turn).sin()
+    radians = 0.1 * turn
+    cos = scale * radians.cos()
+    sin = scale * radians.sin()
     affine = torch.stack([cos, -sin, 0.08 * x, sin, cos, 0.08 * y], 1).view(-1, 2, 3)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
@@ -465,9 +483,11 @@ def jitter_faces(images: Tensor, count: int, strength: float) -> Tensor:
     return images.clamp(0, 1).masked_fill(boxes, 0.5)
 
 
-def cosine_or_milestones(step: int, steps: int, milestones: list[int] | None) -> float:
-    """The share of the peak learning rate: a rise over the first 5%, and a cosine or a tenth at each milestone."""
-    rise = min(step / (0.05 * steps), 1)
+def cosine_or_milestones(step: int, steps: int, milestones: list[int] | None, warmup: float | None = None) -> float:
+    """The share of the peak learning rate: a rise over `warmup` steps, and a cosine or a tenth at each milestone."""
+    if warmup is None:
+        warmup = 0.05 * steps
+    rise = step / max(warmup, step)
     if milestones:
         passed = sum(step > milestone for milestone in milestones)
         return rise * 0.1**passed
@@ -481,10 +501,21 @@ def build_model(args: Namespace, device: torch.device) -> Backbone:
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def build_head(counts: Tensor, args: Namespace, device: torch.device) -> tuple[Head, torch.optim.SGD]:
+def build_backbone_optimizer(model: Backbone, args: Namespace) -> torch.optim.Optimizer:
+    groups = decay_groups(model.parameters(), args.weight_decay)
+    if args.optimizer == "muon":
+        return Muon(groups, args.lr)
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(groups, args.lr, momentum=0.9)
+    return torch.optim.AdamW(groups, args.lr, fused=True)
+
+
+def build_head(
+    counts: Tensor, args: Namespace, device: torch.device, weight_decay: float = 5e-4
+) -> tuple[Head, torch.optim.SGD]:
     head = ShardedHead(counts, args) if args.partial_fc else Head(counts, args)
     head.to(device)
-    optimizer = torch.optim.SGD(decay_groups(head.parameters(), 5e-4), args.head_lr, momentum=0.9)
+    optimizer = torch.optim.SGD(decay_groups(head.parameters(), weight_decay), args.head_lr, momentum=0.9)
     if isinstance(head, ShardedHead):
         head.attach(optimizer)
     return head, optimizer
@@ -493,6 +524,7 @@ def build_head(counts: Tensor, args: Namespace, device: torch.device) -> tuple[H
 def distribute(model: Backbone, args: Namespace, device: torch.device) -> Any:
     """The module that a training step calls: `model` under DDP."""
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    wrapped.broadcast_buffers = False  # no step reads BatchNorm's running statistics, and `evaluate` sends them
     # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
     model.eval()  # or BatchNorm would learn from the blank image
     blank = torch.zeros(1, *image_shape(args), device=device)
@@ -506,10 +538,9 @@ def train(args: Namespace, device: torch.device) -> None:
     counts = labels.bincount(minlength=len(args.classes))  # of each person's images
     labels = labels.to(device)
     model = build_model(args, device)
-    head, head_optimizer = build_head(counts, args, device)
+    head, head_optimizer = build_head(counts, args, device, args.head_weight_decay)
     ddp_model = distribute(model, args, device)
-    groups = decay_groups(model.parameters(), args.weight_decay)
-    optimizer = Muon(groups, args.lr) if args.optimizer == "muon" else torch.optim.SGD(groups, args.lr, momentum=0.9)
+    optimizer = build_backbone_optimizer(model, args)
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
@@ -541,11 +572,15 @@ def train(args: Namespace, device: torch.device) -> None:
         model.train()
         optimizer.zero_grad()
         head_optimizer.zero_grad()
-        with autocast:
-            embeddings = ddp_model(inputs)  # (B, D)
-        lengths = common.gather(embeddings.norm(dim=1), args.batch_size)  # AdaFace needs the global batch's
-        term, loss = head(embeddings, targets, lengths)  # in float32, which margins need
-        scaler.scale(term * WORLD).backward()  # DDP averages over the ranks
+        for part, (micro_batch, sync_gradients) in enumerate(micro_batches(len(inputs), args.accumulate)):
+            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
+            with autocast:
+                embeddings = ddp_model(inputs[micro_batch])  # (B, D)
+            lengths = common.gather(embeddings.norm(dim=1), global_size(part, args))  # AdaFace needs all ranks'
+            term, loss = head(embeddings, targets[micro_batch], lengths)  # in float32, which margins need
+            share = len(lengths) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
+            scaler.scale(term * share).backward()
+            run.means.add(len(embeddings), loss=loss, length_mean=lengths.mean(), length_std=lengths.std())
 
         scaler.unscale_(optimizer)
         scaler.unscale_(head_optimizer)
@@ -553,17 +588,21 @@ def train(args: Namespace, device: torch.device) -> None:
         head_grad_norm = head.average_gradients()  # the head is not under DDP
         if args.head_clip:
             nn.utils.clip_grads_with_norm_(head.parameters(), args.head_clip, head_grad_norm)
-        lr_share = cosine_or_milestones(step, args.steps, args.milestones)
+        lr_share = cosine_or_milestones(step, args.steps, args.milestones, args.warmup)
         lr = args.lr * lr_share
         for group in optimizer.param_groups:
             group["lr"] = lr
         for group in head_optimizer.param_groups:
             group["lr"] = args.head_lr * lr_share
-        scaler.step(optimizer)
-        scaler.step(head_optimizer)
-        scaler.update()
-        run.means.add(len(inputs), loss=loss, grad_norm=grad_norm, head_grad_norm=head_grad_norm)
-        run.means.add(len(inputs), length_mean=lengths.mean(), length_std=lengths.std())
+        # scaler.step would judge each optimiser and each rank alone, while these norms span the ranks.
+        overflowed = scaler.is_enabled() and not (grad_norm + head_grad_norm).isfinite()
+        if overflowed:
+            scaler.update(scaler.get_scale() / 2)
+        else:
+            optimizer.step()
+            head_optimizer.step()
+            scaler.update()
+        run.means.add(len(inputs), grad_norm=grad_norm, head_grad_norm=head_grad_norm)
 
         stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
         validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
@@ -584,6 +623,24 @@ def train(args: Namespace, device: torch.device) -> None:
         metrics, _ = evaluate(model, sets["test"], args)
         run.log_row("test", metrics)
     run.finish("--verify A B" if "val" in sets else "--embed IMAGES")  # saves last.pt as finished
+
+
+# ---- Micro-batches (--accumulate) ----
+
+
+def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
+    """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
+    end = 0
+    for left in range(accumulate, 0, -1):
+        start = end
+        end += math.ceil((count - start) / left)
+        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+
+
+def global_size(part: int, args: Namespace) -> int:
+    """The number of images in the micro-batch `part` (from 0) of all ranks together."""
+    counts = [len(range(rank, args.batch_size, WORLD)) for rank in range(WORLD)]
+    return sum(math.ceil((count - part) / args.accumulate) for count in counts)
 
 
 # ---- Optimisers ----
@@ -758,24 +815,68 @@ class ShardedHead(Head):
 # ---- Use ----
 
 
+def open_faces(path: Path, args: Namespace) -> "Images":
+    """open_inputs, with a warning if the pictures cannot be crops like those that the model was trained on."""
+    images = open_inputs(path, args)
+    _, height, width = images.shape
+    sample = images.pictures(images.spaced(100), 32, strict=False)
+    stretches = (picture.width / picture.height * height / width for picture in sample)
+    if RANK == 0 and not all(0.8 <= stretch <= 1.25 for stretch in stretches):
+        shape = "square" if height == width else f"the shape of {height} x {width}"
+        common.warn_once(f"some pictures are far from {shape}, and so no aligned faces: crop and align them first")
+    return images
+
+
+@torch.no_grad()
+def embed_all(model: Backbone, images: "Images", args: Namespace) -> Tensor:
+    """All their unit embeddings, on every rank's CPU. The ranks share the work."""
+    embedder = FaceEmbedder(model).eval()
+    device = next(model.parameters()).device
+    rows = map_batches(lambda pixels: embedder(pixels / 255).cpu(), images, args.workers, device)
+    return torch.cat(list(rows))
+
+
 def embed_path(model: Backbone, path: Path, args: Namespace) -> tuple[Tensor, np.ndarray]:
     """The embeddings of an image, a folder or an array file, and the images' names."""
-    images = open_inputs(path, args)
-    return embed_faces(model, images, images.in_order(), args), images.keys.astype(str)
+    images = open_faces(path, args)
+    return embed_all(model, images, args), images.keys.astype(str)
 
 
-def verify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> None:
+def saved_threshold(checkpoint: dict[str, Any], args: Namespace) -> float:
     state = checkpoint["run"]
-    threshold = state.get("threshold")
-    if threshold is None:
+    if "threshold" not in state:
         raise UserError(f"{args.checkpoint} has no threshold, which a validation fits: compare the rows of --embed")
     if state["evaluated"] != checkpoint["step"]:
         common.remark(f"warning: the threshold was fitted at step {state['evaluated']}, to older weights")
+    return state["threshold"]
+
+
+def verify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> None:
+    threshold = saved_threshold(checkpoint, args)
     a, b = (embed_path(model, path, args)[0] for path in args.verify)
     if len(a) + len(b) > 2:
         raise UserError("--verify compares two single images: use --embed for folders")
     similarity = float(a[0] @ b[0])
     common.print_row(similarity=similarity, same=similarity >= threshold, threshold=threshold)
+
+
+def identify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> None:
+    """Name each image after the nearest one in the gallery. The threshold is for single images, not for means."""
+    threshold = saved_threshold(checkpoint, args)
+    gallery = open_faces(args.gallery, args)
+    people = gallery.labels
+    if people is None or "" in people or len(named_splits(set(people))) > 1:
+        raise UserError(
+            f"--gallery {args.gallery} must hold a sub-folder for each person, and no loose images or splits"
+        )
+    embeddings, files = embed_path(model, args.identify, args)
+    references = embed_all(model, gallery, args)
+    files_left = iter(files)
+    for chunk in embeddings.split(256):  # all cosines at once might not fit in memory
+        similarities, nearest = (chunk @ references.T).max(1)
+        for similarity, row in zip(similarities.tolist(), nearest.tolist(), strict=True):
+            known = similarity >= threshold
+            common.print_row(file=next(files_left), name=people[row], similarity=similarity, known=known)
 
 
 def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
@@ -824,19 +925,40 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     return torch.tensor([numbers[name] for name in names])
 
 
-def read_fields(file: Path) -> Iterator[tuple[str, list[str]]]:
-    """The place and the fields of each line that has any. Tabs part them, or else commas, or else spaces."""
+def read_lines(file: Path) -> list[str]:
     if not file.is_file():
         raise UserError(f"there is no file {file}: give a list")
     raw = file.read_bytes()
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", "replace")
-    for number, line in enumerate(text.splitlines(), 1):
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is no text in the encoding UTF-8 ({error}): save the list in that") from None
+
+
+def is_title(fields: list[str], folder: Path) -> bool:
+    """Whether a line has neither the name of an image nor the numbers of LFW's lines."""
+    has_image = any(Path(field).suffix.lower() in EXTENSIONS or os.path.isfile(folder / field) for field in fields)
+    numbers = sum(map(str.isdecimal, fields))
+    return not has_image and numbers < min(2, len(fields))
+
+
+def read_fields(file: Path) -> Iterator[tuple[str, list[str]]]:
+    """The place and the fields of each line that has any. Tabs part them, or else semicolons, commas or spaces."""
+    lines = read_lines(file)
+    has_semicolon = [";" in line for line in lines if line.strip()]
+    marks = "\t;," if 2 * sum(has_semicolon) >= len(has_semicolon) else "\t,"  # a rare one belongs to a name
+    titles_left = 3  # more would be no list at all
+    for number, line in enumerate(lines, 1):
         line = line.strip().replace("\\", "/")[:10_000]  # a file that is no list may have lines too long for csv
-        delimiter = next((mark for mark in "\t," if mark in line), " ")
-        cells = next(csv.reader([line], delimiter=delimiter))
+        delimiter = next((mark for mark in marks if mark in line), " ")
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         fields = [cell.strip() for cell in cells if cell.strip()]
-        if fields:
+        if titles_left and is_title(fields, file.parent):
+            common.remark(f"{file}: passed over line {number}, {line!r:.80}, as a title")
+            titles_left -= 1
+        elif fields:
+            titles_left = 0
             yield f"{file}, line {number}", fields
 
 
@@ -852,14 +974,23 @@ def read_people(file: Path) -> "Images":
     if not rows:
         raise UserError(f"{file} is empty: it needs `path identity` lines")
     keys, labels = np.array(sorted(rows), object).T
-    return Images(file.parent, keys, labels, common.hash32(keys.tolist()))
+    sizes = np.array([os.path.getsize(file.parent / key) for key in keys])
+    return Images(file.parent, keys, labels, common.hash32(keys.tolist()), marks=sizes)
 
 
 def find_people(args: Namespace) -> "Splits":
-    """Any file but an array is a list of people, and never reaches find_splits."""
-    if os.path.isfile(args.data) and Path(args.data).suffix.lower() not in (".npz", ".npy"):
-        return share_listing({"train": read_people(Path(args.data))} if RANK == 0 else {})
-    return find_splits(args.data, args)
+    """Any file but an array is a pack or a list of people, and never reaches find_splits."""
+    file = Path(args.data)
+    if (file / "train.rec").exists() or (file / "train.idx").exists():
+        images = read_pack(file / "train.rec")
+    elif file.suffix in (".rec", ".idx") and file.is_file():
+        images = read_pack(file.with_suffix(".rec"))
+    elif file.suffix.lower() not in (".npz", ".npy") and file.is_file():
+        images = share_listing({"train": read_people(file)} if RANK == 0 else {})["train"]
+    else:
+        return find_splits(args.data, args)
+    images.pixel_range = args.pixel_range
+    return {"train": images}
 
 
 def hold_out_people(images: "Images", args: Namespace) -> "Splits":
@@ -881,7 +1012,7 @@ def trained_people(splits: "Splits", args: Namespace) -> set[str]:
     """Their labels, and the names of their folders: a list may number people whom the pairs know by name."""
     names = set(args.classes)
     images = splits.get("train")
-    if images and isinstance(images.source, Path):
+    if images and images.keys.dtype == object:  # names of files, not rows of an array or places in a pack
         people_in = defaultdict(set)
         for key, label in zip(images.keys, np.asarray(images.labels), strict=True):
             folder = os.path.basename(os.path.dirname(key))
@@ -908,14 +1039,20 @@ def lfw_files(person: str, number: str) -> list[str]:
 
 
 def read_pairs(file: Path, data: Path) -> Pairs:
-    """LFW's `name i j` and `name i name j` lines, or `label path path`. A header of two numbers sets the folds."""
+    """LFW's `name i j` and `name i name j` lines, `label path path`, `path path label`, or `path label` twice.
+
+    A header of two numbers sets the folds.
+    """
+    if file.suffix.lower() == ".bin":
+        return read_packed_pairs(file)
     roots = [file.parent]
     roots += [sub for sub in sorted(data.glob("*")) if sub.name.lower() in SPLIT_NAMES["val"]]
     header: list[int] = []
     same: list[bool] = []
     rows = []
     numbers: dict[Path, int] = {}  # of the images, so that each is embedded once
-    for place, fields in read_fields(file):
+    lines = read_fields(file)
+    for place, fields in lines:
         match fields:
             case [_] | [_, _] if not (same or header) and all(map(str.isdecimal, fields)):
                 header = list(map(int, fields))
@@ -926,13 +1063,18 @@ def read_pairs(file: Path, data: Path) -> Pairs:
             case [a, i, b, j] if i.isdecimal() and j.isdecimal():
                 same.append(False)
                 sides = [lfw_files(a, i), lfw_files(b, j)]
-            case ["0" | "1" as label, a, b]:
+            case ["0" | "1" as label, a, b] | [a, b, "0" | "1" as label]:
                 same.append(label == "1")
                 sides = [[a], [b]]
+            case [a, label] if label.isdecimal() and Path(a).suffix:
+                _, partner = next(lines, ("", [""]))
+                if partner[1:] != [label]:
+                    raise UserError(f"{place} is half of a pair: the next line must be a path and {label} too")
+                same.append(int(label) != 0)
+                sides = [[a], partner[:1]]
             case _:
-                raise UserError(
-                    f"{place} is none of `name i j`, `name i name j` and `0|1 path path`: mend or remove it"
-                )
+                forms = "`name i j`, `name i name j`, `0|1 path path`, `path path 0|1` and two lines of `path label`"
+                raise UserError(f"{place} is none of {forms}: mend or remove it")
         for choices in sides:
             found = find_listed_image(choices, roots, place)
             rows.append(numbers.setdefault(found, len(numbers)))
@@ -943,7 +1085,8 @@ def read_pairs(file: Path, data: Path) -> Pairs:
     if len(set(same)) < 2:
         raise UserError(f"{file} needs pairs both of one person and of two")
     people = [path.parent.name for path in numbers]
-    images = Images(file.parent, np.array(list(numbers), object), np.array(people, object))
+    sizes = np.array([path.stat().st_size for path in numbers])
+    images = Images(file.parent, np.array(list(numbers), object), np.array(people, object), marks=sizes)
     places = torch.arange(len(same))
     has_folds = len(header) == 2 and header[0] > 1
     folds = places // (2 * header[1]) if has_folds else places % 10  # interleaved, as a list may be sorted by label
@@ -994,7 +1137,12 @@ def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[s
     trained = trained_people(splits, args)
     for named in sets.values():
         for name, pairs in named.items():
+            pairs.images.pixel_range = args.pixel_range
+            check_depth(pairs.images)
+            listed = replace(pairs.images)  # keeps sizes as its marks, as train does if it streams
             prepare({name: pairs.images}, args, device)
+            if "train" in splits:
+                warn_of_copies(splits["train"], listed if splits["train"].held is None else pairs.images, name)
             common.say(f"{name}: {len(pairs.same):,} pairs of {len(pairs.images):,} images")
             seen = trained.intersection(class_names({"train": pairs.images}))
             if seen:
@@ -1016,6 +1164,151 @@ def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
     labels = np.broadcast_to(np.array(images.labels, str), len(images))  # which may be None
     unseen = ~np.isin(labels, args.classes)
     return {"val": images.subset(unseen), **splits}
+
+
+# ---- insightface's packs ----
+
+MAGIC = 0xCED7230A  # starts each record of a .rec file, and each part of one
+# A record's first 40 bytes. `size` has a flag in its top 3 bits. `count` labels follow `ids`, and then the image.
+RECORD = np.dtype(
+    [("magic", "<u4"), ("size", "<u4"), ("count", "<u4"), ("label", "<f4"), ("ids", "V16"), ("labels", "<f4", 2)]
+)
+
+
+class PackedFile(io.BytesIO):
+    """An encoded image, which messages name by its place."""
+
+    def __init__(self, content: bytes, place: str) -> None:
+        super().__init__(content)
+        self.place = place
+
+    def __repr__(self) -> str:
+        return self.place
+
+
+def damaged_pack(stream: BinaryIO, offset: int) -> UserError:
+    return UserError(f"{stream.name} or its .idx is truncated or damaged, as byte {offset} shows: fetch both again")
+
+
+def read_record(stream: BinaryIO, offset: int) -> tuple[bytes, bytes]:
+    """The first 40 bytes that a record would have if it were in one part, and its image."""
+    stream.seek(offset)
+    parts: list[bytes] = []
+    flag = 1
+    while flag in (1, 2):  # the writer cut it wherever it held MAGIC; 3 is the last part, and 0 a whole record
+        magic, size = struct.unpack("<II", stream.read(8).ljust(8))
+        flag, size = divmod(size, 2**29)
+        parts.append(stream.read(size) if magic == MAGIC else b"")
+        if magic != MAGIC or len(parts[-1]) < size:
+            raise damaged_pack(stream, offset)
+        stream.read(-size % 4)
+    payload = struct.pack("<I", MAGIC).join(parts)
+    count = int.from_bytes(payload[:4], "little")
+    return struct.pack("<II32s", MAGIC, 0, payload), payload[24 + 4 * count :]
+
+
+def read_headers(stream: BinaryIO, offsets: np.ndarray) -> np.ndarray:
+    """A RECORD for each offset. Little else is read, since a pack may have hundreds of gigabytes."""
+    starts = np.fromiter((os.pread(stream.fileno(), 40, offset) for offset in offsets), "S40")
+    headers = starts.view(RECORD)
+    for row in np.flatnonzero((headers["magic"] != MAGIC) | (headers["size"] >= 2**29)):  # damaged, or in parts
+        starts[row], _ = read_record(stream, offsets[row])
+    return headers
+
+
+def person_of(headers: np.ndarray) -> np.ndarray:
+    return np.where(headers["count"] > 0, headers["labels"][:, 0], headers["label"])
+
+
+def pack_labels(stream: BinaryIO, offsets: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Each image's person. Sound (K, 2) ranges of their keys, which count from 1, spare a visit to every record."""
+    starts, ends = ranges.astype(int).T - 1
+    if np.array_equal([*starts, len(offsets)], [0, *ends]) and (starts < ends).all():
+        people = person_of(read_headers(stream, offsets[starts]))
+        if np.array_equal(people, person_of(read_headers(stream, offsets[ends - 1]))):
+            return people.repeat(ends - starts)
+    return person_of(read_headers(stream, offsets))
+
+
+def list_records(file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sorted keys, the offsets and the people of a pack's images."""
+    index = file.with_suffix(".idx")
+    if not all(part.is_file() and part.stat().st_size for part in (file, index)):
+        raise UserError(f"{file} or {index} is missing or empty: a pack needs both")
+    try:
+        table = np.loadtxt(index, np.uint64, ndmin=2, encoding="utf-8-sig").astype(np.int64)
+        keys, offsets = table[table[:, 0].argsort()].T
+    except ValueError as error:
+        raise UserError(f"{index} is not lines of `key offset` ({error}): fetch it again") from None
+    with open(file, "rb") as stream:
+        read_record(stream, offsets.max())
+        if stream.read(1):  # records that the index has lost
+            raise damaged_pack(stream, stream.tell())
+        first = read_headers(stream, offsets[:1])
+        _, image = read_record(stream, offsets[0])
+        is_image = np.ones(len(keys), bool)
+        if keys[0] == 0 and first["count"] and not image:  # it says where the images end, and the people's ranges begin
+            is_image = (keys > 0) & (keys < int(first["labels"][0, 0]))
+        ranges = read_headers(stream, offsets[~is_image][1:])["labels"]
+        people = pack_labels(stream, offsets[is_image], ranges)
+    if (people != people.round()).any():
+        raise UserError(f"{file} has labels that are no whole numbers: give a pack of faces, labelled by person")
+    return keys[is_image], offsets[is_image], people.astype(int)
+
+
+def read_pack(file: Path) -> "Images":
+    """The images of a RecordIO file, by their keys. They stay on the disk."""
+    common.say(f"listing the records of {file}")
+    keys, offsets, people = common.from_first_rank(list_records(file) if RANK == 0 else None)
+
+    def read(key: int) -> bytes:
+        row = keys.searchsorted(key)
+        with open(file, "rb") as stream:
+            start, image = read_record(stream, offsets[row])
+        if person_of(np.frombuffer(start, RECORD)) != people[row]:
+            raise UserError(f"record {key} of {file} is in another person's range: remove its line from the .idx")
+        return image
+
+    checksum = common.hash32(zlib.crc32(offsets), file.stat().st_size)
+    return packed_images(read, file, keys, people, checksum)
+
+
+def packed_images(read: Callable[[int], bytes], file: Path, *fields: Any) -> "Images":
+    """Images(file, *fields), where `read` gives the encoded image of a key."""
+
+    class PackedImages(Images):  # defined here, since Images comes further down
+        def picture(self, index: int, least_side: int) -> Image.Image:
+            key = self.keys[index]
+            packed: Any = PackedFile(read(key), f"image {key} of {file}")
+            return read_image(packed, least_side, self.pixel_range)
+
+    return PackedImages(file, *fields)
+
+
+class PlainUnpickler(pickle.Unpickler):
+    """Loads lists, bytes and numbers. A pickle can run only what find_class gives it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
+            return lambda text, _: text.encode("latin-1")
+        raise ValueError(f"it holds {module}.{name}, which cannot be loaded safely")
+
+
+def read_packed_pairs(file: Path) -> Pairs:
+    """lfw.bin and its siblings: a pickle of 2P encoded images, and P truths of whether two in a row show one person."""
+    try:
+        raw = file.read_bytes()
+        encoded, same = PlainUnpickler(io.BytesIO(raw), encoding="bytes").load()  # Python 2's str is bytes
+        contents = [memoryview(image).tobytes() for image in encoded]
+        if len(contents) != 2 * len(same) or set(same) != {False, True}:
+            raise ValueError("it needs two images for each pair, and pairs both of one person and of two")
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"cannot read {file} as lists of bytes and of booleans ({error}): give such a file") from None
+    first_place: dict[bytes, int] = {}  # so that each image is embedded once
+    places = [first_place.setdefault(content, place) for place, content in enumerate(contents)]
+    keys, rows = np.unique(places, return_inverse=True)
+    images = packed_images(contents.__getitem__, file, keys, None, zlib.crc32(raw))
+    return Pairs(images, torch.from_numpy(rows).view(-1, 2), torch.tensor(same).bool(), torch.arange(len(same)) % 10)
 
 
 # ---- Flags and settings ----
@@ -1046,7 +1339,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     share = number(float, 0, 1)
 
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help="a folder, a list file, a .npz, glyphs or a named set")
+    add("--data", type=data_source, default="glyphs", help="a folder, a list, a .rec, a .npz, glyphs or a named set")
     add("--val-fraction", type=share, help="share of people held out if there is no val; None: 0.1, or 0 with --pairs")
     add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
@@ -1061,18 +1354,20 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--embedding", type=size, help="its dimensions; None: 128 for the small model, else 512")
     add("--optimizer", choices=RECIPES, default="muon", help="of the backbone; the head always has SGD")
     add("--milestones", type=count, nargs="+", help="steps after which the rates fall to a tenth; None: a cosine")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rates rise; None: a twentieth of the run")
     add("--jitter", type=number(float, 0, 4), default=0.4, help="strength of the augmentation; 0: flips alone")
     add("--head", choices=HEADS, default="sphereface", help="the loss")
     add("--scale", type=number(float, 0.1, 256), help="of the cosines; None: the head's published one")
     add("--margin", type=number(float, 0, 10), help="None: the head's published one")
     add("--adjust", type=amount, default=0.0, help="add this times the log of a person's frequency to their logit")
     add("--head-lr", type=amount, default=1.0, help="the head's peak learning rate")
+    add("--head-weight-decay", type=amount, default=5e-4, help="of the centres")
     add("--head-clip", type=amount, default=0.0, help="largest gradient norm of the head; 0 for no clipping")
     add("--partial-fc", type=share, default=0.0, metavar="RATE", help="shard the head, and sample this share; 0: don't")
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists to validate on; None: pairs made from val")
+    add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on; None: val")
     add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
     add("--epochs", type=count, help="length in passes over the data")
     add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
@@ -1081,6 +1376,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
     add("--compile", action="store_true", help="use torch.compile")
     add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
@@ -1094,8 +1390,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--eval", action="store_true", help="print the metrics on --pairs if given, or else on test, or else on val")
     add("--embed", type=Path, metavar="PATH", help="write the embeddings of an image, a folder or an array to a .npz")
     add("--verify", type=Path, nargs=2, metavar=("A", "B"), help="print whether two images show one person")
+    add("--identify", type=Path, metavar="PATH", help="print the nearest person of --gallery for each image")
+    uses.add_argument("--gallery", type=Path, metavar="FOLDER", help="for --identify: a sub-folder for each person")
     uses.add_argument("--to", default="embeddings.npz", metavar="FILE", help="where --embed writes")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "embed", "verify"])
+    return common.settle(parser, argv, experiment, __file__, ["eval", "embed", "verify", "identify"])
 
 
 def run_length(args: Namespace, count: int) -> int:
@@ -1121,8 +1419,11 @@ def complete_settings(args: Namespace) -> None:
     for name, value in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-    if args.batch_size < 2 * WORLD:
-        raise UserError(f"--batch-size must be at least {2 * WORLD}: BatchNorm needs two images a process")
+    least = 2 * WORLD * args.accumulate
+    if args.batch_size < least:
+        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
+    if args.partial_fc and args.accumulate > 1:
+        raise UserError("--partial-fc samples centres for one pass, and so cannot --accumulate: leave one of them out")
     if args.partial_fc and args.head in ("softmax", "sphereface2"):
         raise UserError(f"--partial-fc does not support --head {args.head}, which has a bias: choose another")
     if args.margin < 1 and recipe.multiplies:
@@ -1155,24 +1456,26 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", di
         args.image_size = PHOTO_SIZE
     shape = " x ".join(map(str, image_shape(args)))
     common.say(f"{args.data}: {len(images):,} images of {len(args.classes):,} people, as {shape}")
-    sets = open_sets(splits, args, device)
+    say_labels(images)
     prepare({"train": images}, args, device)
-    return images, sets
+    return images, open_sets(splits, args, device)
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> FaceEmbedder:
+    """The trained model, in eval mode, which takes (B, C, H, W) pixels from 0 to 1 to the embeddings of --embed."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
     model.load_state_dict(common.load_checkpoint(checkpoint)["model"])
-    return model.eval()
+    return FaceEmbedder(model).eval()
 
 
 def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
+        if bool(args.identify) != bool(args.gallery):
+            raise UserError("--identify and --gallery go together: give both")
         if not args.use:
             return train(args, device)
         checkpoint = common.load_checkpoint(args.checkpoint, args.script)
@@ -1186,9 +1489,11 @@ def main(argv: list[str] | None = None) -> None:
             split = "test" if "test" in sets else "val"
             metrics, _ = evaluate(model, sets[split], args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0 and args.verify:
+        elif args.verify:
             verify(model, checkpoint, args)
-        elif RANK == 0:
+        elif args.identify:
+            identify(model, checkpoint, args)
+        else:
             embeddings, files = embed_path(model, args.embed, args)
             write_arrays(Path(args.to), args.embed, args.use, embeddings=embeddings.numpy(), files=files)
 
@@ -1372,15 +1677,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -1419,7 +1726,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1601,16 +1915,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:

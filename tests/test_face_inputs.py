@@ -1,0 +1,261 @@
+"""train_face.py: lists as people save them, and insightface's packs."""
+
+import csv
+import io
+import pickle
+import random
+import struct
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.launch import ROOT, assert_same_weights, refuse, rows, succeed
+
+import train_face as face
+from common import UserError
+
+SCRIPT = "train_face.py"
+TINY = "--width 4 --embedding 8 --batch-size 10 --precision fp32 --steps 2"
+MAGIC = struct.pack("<I", 0xCED7230A)
+PAIRS = [(f"{p}/0.png", f"{p}/{1 + p % 2}.png", 1) for p in range(6)]
+PAIRS += [(f"{p}/1.png", f"{(p + 1) % 6}/2.png", 0) for p in range(6)]
+
+
+def png(pixels):
+    stream = io.BytesIO()
+    Image.fromarray(pixels).save(stream, "png", compress_level=0)
+    return stream.getvalue()
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Three images of each of six people, under tmp_path. Their bytes hold MAGIC at every alignment."""
+    draw, contents = np.random.RandomState(0), {}
+    for name in (f"{person}/{number}.png" for person in range(6) for number in range(3)):
+        contents[name] = png(draw.randint(0, 256, (16, 16, 3), np.uint8)) + (MAGIC + b".") * 8
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(contents[name])
+    return contents
+
+
+def described(pairs):
+    names = [[f"{file.parent.name}/{file.name}" for file in row] for row in pairs.images.keys[pairs.rows.numpy()]]
+    return [(*pair, int(same)) for pair, same in zip(names, pairs.same, strict=True)]
+
+
+# ---- Lists ----
+
+
+def save_somehow(file, table, draw):
+    delimiter, ending = draw.choice(",;\t "), draw.choice(["\n", "\r\n", "\r"])
+    title = draw.choice([[], [["Our faces"]], [["Table 1"], []], [["Export, final"], ["path", "label"]]])
+    stream = io.StringIO()
+    quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    writer = csv.writer(stream, delimiter=delimiter, lineterminator=ending, quoting=quoting)
+    padding = [""] * draw.randint(0, 2)
+    for row in title + table:
+        writer.writerows([[*row, *padding]] + [["", *padding]] * (draw.random() < 0.2))
+    text = stream.getvalue().removesuffix(draw.choice([ending, ""]))
+    file.write_bytes(text.encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"])))
+
+
+def test_lists_mean_the_same_however_they_are_saved(files, tmp_path):
+    file = tmp_path / "list.txt"
+    people = [[name, ["Zoë", "Zoé", "van Dyck", "7", "07", "O'Neil"][int(name[0])]] for name in files]
+    forms = [
+        [[same, a, b] for a, b, same in PAIRS],
+        [[a, b, same] for a, b, same in PAIRS],
+        [[name, same * (1 + number)] for number, (*names, same) in enumerate(PAIRS) for name in names],
+    ]
+    for seed in range(150):
+        draw = random.Random(seed)
+        save_somehow(file, draw.sample(people, len(people)), draw)
+        images = face.read_people(file)
+        assert np.stack([images.keys, images.labels], 1).tolist() == people, seed
+        save_somehow(file, draw.choice(forms), draw)
+        assert described(face.read_pairs(file, tmp_path)) == PAIRS, seed
+
+
+def test_a_separator_within_a_name_and_a_title_that_is_named(files, tmp_path, capsys):
+    (tmp_path / "a;b.png").write_bytes(files["0/0.png"])
+    (tmp_path / "list").write_text("path who\n0/0.png x\n1/0.png y\na;b.png z\n")
+    assert face.read_people(tmp_path / "list").keys.tolist() == ["0/0.png", "1/0.png", "a;b.png"]
+    assert "line 1, 'path who', as a title" in capsys.readouterr().err
+    (tmp_path / "list").write_text("0/0.png;Smith, J\n1/0.png;Smith, K\n")
+    assert face.read_people(tmp_path / "list").labels.tolist() == ["Smith, J", "Smith, K"]
+
+
+@pytest.mark.parametrize(
+    ("raw", "words"),
+    [
+        ("0/0.png é\n1/0.png è\n".encode("latin-1"), "encoding"),
+        (b"0/0.png 1\n0/1.png 0\n", "line 1 is half of a pair"),
+        (b"0/0.png 1\n0/1.png 1\n1/0.png 0\n", "line 3 is half of a pair"),
+        (b"0/0.png 1\n0 0/1.png 1/0.png\n0/1.png 1\n", "line 1 is half of a pair"),
+        (b"0/0.png 0/1.png -1\n", "line 1 is none of"),
+        (b"gone.png 0/1.png 1\n", "line 1 names gone.png"),
+        (b"1 0/0.png 0/1.png\nthe end\n", "line 2 is none of"),
+    ],
+)
+def test_lists_that_are_refused(raw, words, files, tmp_path):
+    (tmp_path / "pairs.txt").write_bytes(raw)
+    with pytest.raises(UserError, match=f"pairs.txt.*{words}"):
+        face.read_pairs(tmp_path / "pairs.txt", tmp_path)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_header_names_people_and_copies(streams, files, tmp_path, group, monkeypatch, capsys):
+    if streams:
+        monkeypatch.setattr(face, "HELD_BYTES", 3 * 16 * 16 * 5)  # room for the pairs alone
+    (tmp_path / "list").write_text("".join(f"{name} p{name[0]}\n" for name in files if name < "3"))
+    (tmp_path / "pairs").write_text("1 4/0.png 4/1.png\n0 4/0.png 5/0.png\n")
+    flags = f"--data {tmp_path}/list --pairs {tmp_path}/pairs --out {tmp_path}/run".split()
+    for is_copied in (False, True):
+        if is_copied:
+            (tmp_path / "0/0.png").write_bytes(files["4/0.png"])
+        face.open_experiment(face.parse_args(flags), torch.device("cpu"))
+        printed = capsys.readouterr()
+        assert "p0 (3), p1 (3), p2 (3)" in printed.out
+        assert ("identical images" in printed.err) == is_copied
+
+
+# ---- Packs ----
+
+
+def record(label, image=b"", identity=0):
+    if isinstance(label, list):
+        return struct.pack(f"<IfQQ{len(label)}f", len(label), 0, identity, 0, *label) + image
+    return struct.pack("<IfQQ", 0, label, identity, 0) + image
+
+
+def write_pack(folder, records):
+    body, index = b"", ""
+    for key, payload in records.items():
+        index += f"{key}\t{len(body)}\n"
+        cuts = [at for at in range(0, len(payload), 4) if payload[at : at + 4] == MAGIC]
+        parts = [payload[a + 4 : b] for a, b in zip([-4, *cuts], [*cuts, len(payload)], strict=True)]
+        for flag, part in zip([1, *[2] * (len(cuts) - 1), 3] if cuts else [0], parts, strict=True):
+            body += MAGIC + struct.pack("<I", flag << 29 | len(part)) + part + bytes(-len(part) % 4)
+    folder.mkdir(exist_ok=True)
+    (folder / "train.rec").write_bytes(body)
+    (folder / "train.idx").write_text(index)
+    return folder / "train.rec"
+
+
+def indexed(payloads, each=3):
+    """With the records that insightface writes after the images: key 0, and each person's range."""
+    end = len(payloads) + 1
+    ranges = {end + n: record([start, start + each]) for n, start in enumerate(range(1, end, each))}
+    return dict(enumerate(payloads, 1)) | {0: record([end, end + len(ranges)])} | ranges
+
+
+@pytest.mark.parametrize("layout", ["indexed", "bare", "two labels", "cut header", "stale ranges", "shuffled"])
+def test_packs_give_their_images_and_people(layout, files, tmp_path):
+    names = list(files) if layout != "shuffled" else sorted(files, key=lambda name: name[2])
+    labels = [[int(name[0]), 9] if layout in ("two labels", "cut header") else int(name[0]) for name in names]
+    identity = 0xCED7230A if layout == "cut header" else 0
+    payloads = [record(label, files[name], identity) for label, name in zip(labels, names, strict=True)]
+    each = 2 if layout == "stale ranges" else 3
+    records = dict(enumerate(payloads)) if layout in ("bare", "two labels") else indexed(payloads, each)
+    images = face.read_pack(write_pack(tmp_path / "pack", records))
+    assert images.labels.tolist() == [int(name[0]) for name in names]
+    for row, name in enumerate(names):
+        assert np.array_equal(images.picture(row, 16), Image.open(tmp_path / name))
+
+
+def test_a_record_in_the_wrong_range_is_never_mislabelled(files, tmp_path):
+    labels = [0, 5, 0, 1, 1, 1]
+    file = write_pack(tmp_path / "pack", indexed([record(label, files["0/0.png"]) for label in labels]))
+    with pytest.raises(UserError, match=r"record 2 of .*train.rec"):
+        face.read_pack(file).picture(1, 16)
+    index = file.with_suffix(".idx")
+    index.write_text("".join(line for line in index.read_text().splitlines(True) if not line.startswith("2\t")))
+    assert face.read_pack(file).labels.tolist() == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("suffix", [".rec", ".idx"])
+@pytest.mark.parametrize("has_index", [False, True])
+def test_truncated_packs_are_refused_by_name(suffix, has_index, files, tmp_path):
+    payloads = [record(int(name[0]), content) for name, content in files.items()]
+    file = write_pack(tmp_path / "pack", indexed(payloads) if has_index else dict(enumerate(payloads)))
+    whole = file.with_suffix(suffix).read_bytes()
+    for length in {*range(0, len(whole) - 3, 1 + len(whole) // 300), len(whole) - 4}:
+        file.with_suffix(suffix).write_bytes(whole[:length])
+        with pytest.raises(UserError, match=r"train\.(rec|idx)"):
+            face.read_pack(file)
+
+
+def test_a_streamed_pack_trains_as_its_folder_does(files, tmp_path):
+    payloads = [record(int(name[0]), content) for name, content in files.items()]
+    write_pack(tmp_path / ".pack", indexed(payloads))
+    script = tmp_path / "streaming.py"
+    script.write_text((ROOT / SCRIPT).read_text().replace("HELD_BYTES = 2**28", "HELD_BYTES = 0"))
+    (tmp_path / "common.py").symlink_to(ROOT / "common.py")
+    job = succeed(script, f"--data .pack {TINY} --out .packed", tmp_path, processes=2)
+    assert "12 images of 4 people" in job.stdout
+    succeed(SCRIPT, f"--data . {TINY} --out .loose", tmp_path, processes=2)
+    assert_same_weights(tmp_path / ".packed", tmp_path / ".loose")
+    assert rows(tmp_path / ".packed", "val") == rows(tmp_path / ".loose", "val") != []
+    write_pack(tmp_path / ".pack", indexed([*payloads[:4], record(1, b"no image"), *payloads[5:]]))
+    refuse(SCRIPT, f"--data .pack/train.rec {TINY} --out .bad", tmp_path, "image 5 of", "train.rec")
+
+
+def python2_pickle(images, same):
+    """As Python 2 writes a tuple of a list of str and a list of bool."""
+    strings = b"".join(b"T" + struct.pack("<I", len(image)) + image for image in images)
+    return b"\x80\x02](" + strings + b"e](" + b"".join(b"\x88" if truth else b"\x89" for truth in same) + b"e\x86."
+
+
+@pytest.mark.parametrize("protocol", ["python 2", 2, 4, 5])
+def test_packed_pairs_score_as_their_list_does(protocol, files, tmp_path, group):
+    lists = [files[name] for pair in PAIRS for name in pair[:2]], [bool(same) for *_, same in PAIRS]
+    (tmp_path / "lfw.bin").write_bytes(
+        python2_pickle(*lists) if protocol == "python 2" else pickle.dumps(lists, protocol)
+    )
+    (tmp_path / "lfw.txt").write_text("".join(f"{same} {a} {b}\n" for a, b, same in PAIRS))
+    model, metrics = face.Backbone("small", 4, 8, (16, 16)), []
+    for file in ("lfw.bin", "lfw.txt"):
+        args = Namespace(data=tmp_path, pairs=[tmp_path / file], classes=[], channels=3, image_size=16)
+        vars(args).update(embedding=8, workers=0, pixel_range=None)
+        metrics.append(face.evaluate(model, face.open_sets({}, args, torch.device("cpu"))["val"], args)[0])
+    assert metrics[0] == metrics[1]
+
+
+def test_packed_pairs_run_no_code_and_are_checked(files, tmp_path):
+    class Folder:
+        def __reduce__(self):
+            return face.os.mkdir, (str(tmp_path / "made"),)
+
+    image = files["0/0.png"]
+    for raw, words in [
+        (pickle.dumps(([Folder()], [True])), "mkdir, which cannot be loaded safely"),
+        (pickle.dumps(([image] * 3, [True, False])), "two images for each pair"),
+        (pickle.dumps(([image] * 4, [True, True])), "both of one person and of two"),
+        (pickle.dumps(([1, 2, 3, 4], [True, False])), "bytes"),
+        (pickle.dumps(([image] * 4, [True, False]))[:-50], "truncated"),
+    ]:
+        (tmp_path / "lfw.bin").write_bytes(raw)
+        with pytest.raises(UserError, match=f"lfw.bin.*{words}"):
+            face.read_pairs(tmp_path / "lfw.bin", tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("data", ["list", "pack"])
+@pytest.mark.parametrize("pairs", ["pairs.txt", "pairs.bin"])
+def test_deep_images_follow_the_pixel_range(data, pairs, tmp_path, group, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    contents = [png(np.full((8, 8), 1000 * number, np.uint16)) for number in range(4)]
+    for number, content in enumerate(contents):
+        (tmp_path / f"{number}.png").write_bytes(content)
+    (tmp_path / "list").write_text("0.png 0\n1.png 0\n2.png 1\n3.png 1\n")
+    write_pack(tmp_path / "pack", {n: record(n // 2, content) for n, content in enumerate(contents)})
+    (tmp_path / "pairs.txt").write_text("1 0.png 1.png\n0 2.png 3.png\n")
+    (tmp_path / "pairs.bin").write_bytes(pickle.dumps((contents, [True, False])))
+    flags = ["--data", data, "--pairs", pairs]
+    with pytest.raises(UserError, match="--pixel-range"):
+        face.open_experiment(face.parse_args(flags), torch.device("cpu"))
+    images, sets = face.open_experiment(face.parse_args([*flags, "--pixel-range", "0", "3000"]), torch.device("cpu"))
+    for held in (images.held, sets["val"]["pairs"].images.held):
+        assert held[:, 0, 0, 0].tolist() == [0, 85, 170, 255]
