@@ -146,7 +146,7 @@ def test_array_files(held_bytes, tmp_path, monkeypatch):
         ({"train_images": np.zeros((4, 64), np.uint8)}, r"\(4, 64\)"),
         ({"train_images": np.zeros((0, 8, 8), np.uint8)}, r"\(0, 8, 8\)"),
         ({"train_images": np.zeros((4, 8, 8), np.uint8), "train_labels": np.zeros(3)}, "4 images but labels"),
-        ({"x_train": np.zeros((4, 8, 8), np.uint8)}, "only x_train"),
+        ({"pixels": np.zeros((4, 8, 8), np.uint8)}, "only pixels"),
         ({"train_images": np.array([None])}, "plain arrays"),
     ],
 )

@@ -1,0 +1,267 @@
+"""Data in the forms that people bring is understood, or refused with the cause. One appendix stands for all."""
+
+import io
+import multiprocessing
+import os
+import random
+import shutil
+import struct
+import zlib
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, PngImagePlugin
+from support.samples import CLASSES, class_images, write_classes, write_image
+
+import common
+import train_classifier as script
+from common import UserError
+
+pytestmark = pytest.mark.usefixtures("group")
+CPU = torch.device("cpu")
+PATTERN = np.random.RandomState(0).randint(0, 256, (2, 3, 3)).repeat(16, 0).repeat(16, 1).astype(np.uint8)
+RAMP = np.linspace(0, 1, 256).reshape(16, 16)
+
+
+def settings(data, **changes):
+    defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
+    return Namespace(**defaults | changes)
+
+
+def open_data(data, **changes):
+    return script.open_data(settings(data, **changes), CPU)
+
+
+def sizes(data):
+    return {split: len(images) for split, images in data.items()}
+
+
+# ---- Folders ----
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "split"),
+    [
+        ("Training_set", "Test_set", "test"),
+        ("train_images", "valid_images", "val"),
+        ("train", "test1", "test"),
+        ("train2017", "val2017", "val"),
+        ("seg_train/seg_train", "seg_test/seg_test", "test"),
+        ("train/train", "test/test", "test"),
+        ("train/images", "Validation Data/images", "val"),
+    ],
+)
+def test_folders_that_look_like_splits_are_splits(train, other, split, tmp_path):
+    write_classes(tmp_path / train, 6)
+    write_classes(tmp_path / other, 3, seed=1)
+    data = open_data(tmp_path)
+    assert sizes(data) == {"train": 6, split: 3}
+    assert all(sorted(set(images.labels)) == CLASSES for images in data.values())
+
+
+@pytest.mark.parametrize(
+    ("folders", "named"),
+    [
+        (["data/train", "data/val"], "data holds train, val"),
+        (["images/train", "images/test", "extra"], "images holds train, test"),
+        (["cat/train", "cat/test", "dog/train", "dog/test"], "cat holds train, test"),
+        (["cat", "dog", "test"], "holds test"),
+        (["cat", "dog", "test_images"], "holds test_images"),
+        (["train/cat", "train/dog", "train/val"], "train holds val"),
+    ],
+)
+def test_splits_in_the_wrong_place_are_refused(folders, named, tmp_path):
+    for folder in folders:
+        write_image(tmp_path / folder / "a.png", PATTERN)
+    with pytest.raises(UserError, match=named):
+        open_data(tmp_path)
+
+
+def test_classes_may_sound_like_splits(tmp_path):
+    names = ["Val_Kilmer", "blood_test_kit", "bullet_train", "interval", "latest", "test_tube"]
+    for name in names:
+        write_image(tmp_path / name / "a.png", PATTERN)
+    assert open_data(tmp_path)["train"].labels.tolist() == names
+
+
+def test_what_was_found_and_left_out_is_said(tmp_path, capsys):
+    write_classes(tmp_path / "train", 7)
+    write_classes(tmp_path / "masks", 3)
+    (tmp_path / "train" / "violet").symlink_to("unmounted")
+    (tmp_path / "val").symlink_to("unmounted")
+    page = Image.fromarray(PATTERN)
+    page.save(tmp_path / "train" / "cat" / "stack.tif", save_all=True, append_images=[page])
+    common.warn_once.cache_clear()
+    open_data(tmp_path)
+    out, err = capsys.readouterr()
+    assert "(3): ant (3), bee (2), cat (3)" in out
+    assert all(words in err for words in ("masks, val", "dangling link violet", "several pages"))
+
+
+def test_a_name_that_is_not_utf8_is_shown(tmp_path, capsys):
+    write_image(tmp_path / os.fsdecode(b"caf\xe9") / "a.png", PATTERN)
+    open_data(tmp_path)
+    assert r"caf\udce9 (1)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("held_bytes", [0, 2**20])
+def test_identical_images_on_both_sides_get_a_warning(held_bytes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(script, "HELD_BYTES", held_bytes)
+    write_classes(tmp_path / "train", 9)
+    write_classes(tmp_path / "test", 6, seed=1)
+    open_data(tmp_path)
+    assert "identical" not in capsys.readouterr().err
+    shutil.copy(tmp_path / "train" / "bee" / "004.png", tmp_path / "test" / "bee" / "renamed.png")
+    open_data(tmp_path)
+    assert "identical images, such as bee/renamed.png and bee/004.png" in capsys.readouterr().err
+
+
+def test_a_class_that_lies_in_val_alone_gets_a_warning(tmp_path, capsys):
+    write_classes(tmp_path, 30)
+    name = next(f"rare/{n}.png" for n in range(99) if common.hash32(f"rare/{n}.png") < 2**31)
+    write_image(tmp_path / name, PATTERN)
+    data = open_data(tmp_path, val_fraction=0.5)
+    script.check_classes(data, settings(tmp_path, classes=script.class_names(data)))
+    assert "1 classes are never trained on (rare)" in capsys.readouterr().err
+
+
+def test_no_file_changes_sides_whatever_is_added_or_removed(tmp_path):
+    draw, sides = random.Random(0), {}
+    for _ in range(30):
+        names = np.array(draw.sample([f"{n % 7}/{n}.png" for n in range(300)], draw.randint(40, 300)), object)
+        for split, images in script.hold_out(script.Images(tmp_path, names), 0.3).items():
+            assert all(sides.setdefault(name, split) == split for name in images.keys)
+    assert 60 < list(sides.values()).count("val") < 120
+
+
+@pytest.mark.parametrize("held_bytes", [0, 2**20])
+def test_one_launch_names_every_bad_file(held_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "HELD_BYTES", held_bytes)
+    bad = ["train/ant/000.png", "train/cat/005.png", "val/bee/001.png"]
+    write_classes(tmp_path / "train", 9)
+    write_classes(tmp_path / "val", 3)
+    for name in bad:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:200])
+    with pytest.raises(UserError) as caught:
+        open_data(tmp_path, check_data=not held_bytes)
+    assert [line.split()[2] for line in str(caught.value).splitlines()] == [str(tmp_path / name) for name in bad]
+
+
+# ---- Image files ----
+
+
+def encoded(pixels, kind, **options):
+    Image.fromarray(pixels).save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def with_exif(jpeg, payload):
+    return jpeg[:2] + b"\xff\xe1" + struct.pack(">H", len(payload) + 8) + b"Exif\0\0" + payload + jpeg[2:]
+
+
+def long_history():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("history", "edited; " * 400_000, zip=True)
+    return encoded(PATTERN, "png", pnginfo=notes)
+
+
+JPEG = {"quality": 100, "subsampling": 0, "dpi": (72, 72)}
+# The orientation 6, and then a resolution that is text where a number belongs.
+HALF_BROKEN = b"MM\0*" + struct.pack(">IH", 8, 2) + struct.pack(">HHIHH", 0x112, 3, 1, 6, 0)
+HALF_BROKEN += struct.pack(">HHI4sI", 0x11A, 2, 4, b"abc\0", 0)
+FILES = {
+    "zeros.jpg": lambda: with_exif(encoded(PATTERN, "jpeg", **JPEG), bytes(40)),
+    "turned.jpg": lambda: with_exif(encoded(np.rot90(PATTERN), "jpeg", **JPEG), HALF_BROKEN),
+    "history.png": long_history,
+    "saved.jfif": lambda: encoded(PATTERN, "jpeg", **JPEG),
+    "old.tga": lambda: encoded(PATTERN, "tga"),
+    "wavelet.jp2": lambda: encoded(PATTERN, "jpeg2000"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_sound_pixels_are_read(name, tmp_path):
+    (tmp_path / name).write_bytes(FILES[name]())
+    np.testing.assert_allclose(open_data(tmp_path)["train"].held[0].permute(1, 2, 0), PATTERN, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [(0, 4095, np.uint16), (30_000, 31_000, np.uint16), (0, 1000, np.float32), (-1, 1, np.float32), (-999, 3000, "i4")],
+)
+def test_deep_images_need_their_range(low, high, dtype, tmp_path):
+    write_image(tmp_path / "a.tif", (low + (high - low) * RAMP).astype(dtype))
+    with pytest.raises(UserError, match="--pixel-range"):
+        open_data(tmp_path)
+    with pytest.raises(UserError, match="--pixel-range"):
+        script.open_inputs(tmp_path, Namespace(channels=1, image_size=16))[torch.arange(1)]
+    assert open_data(tmp_path, pixel_range=[low, high])["train"].held.flatten().tolist() == list(range(256))
+    with pytest.raises(UserError, match="larger"):
+        open_data(tmp_path, pixel_range=[high, low])
+
+
+def test_twelve_bits_of_colour_are_refused(tmp_path):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    lines = b"".join(b"\0" + line.tobytes() for line in (4095 * RAMP).repeat(3, 1).astype(">u2"))
+    chunks = {b"IHDR": struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0), b"IDAT": zlib.compress(lines), b"IEND": b""}
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks, chunks.values())))
+    for pixel_range in (None, [0, 4095]):
+        with pytest.raises(UserError, match="bits"):
+            open_data(tmp_path, pixel_range=pixel_range)
+
+
+# ---- Arrays ----
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["x_train y_train x_val y_val", "X_train Y_train X_valid Y_valid", "train_images train_labels valid_images y_val"],
+)
+def test_arrays_under_other_names(names, tmp_path, capsys):
+    (train, train_labels), (val, val_labels) = class_images(6, 0), class_images(3, 1)
+    arrays = dict(zip(names.split(), [train, train_labels, val, val_labels], strict=True))
+    np.savez(tmp_path / "a.npz", **arrays, notes=np.array([{}]), ids=np.arange(6))
+    data = open_data(tmp_path / "a.npz", val_fraction=0.5)
+    assert sizes(data) == {"train": 6, "val": 3} and data["val"].labels.tolist() == [0, 1, 2]
+    assert (data["val"].held.permute(0, 2, 3, 1).numpy() == val).all()
+    err = capsys.readouterr().err
+    assert "notes" in err and "ids" in err
+
+
+def test_labels_are_refused_only_where_they_are_needed(tmp_path):
+    pixels = class_images(4, 0)[0]
+    for labels, cause in [(np.eye(4), "one for each"), (np.array([0, 1, np.nan, 1]), "NaN")]:
+        np.savez(tmp_path / "a.npz", train_images=pixels, train_labels=labels)
+        data = open_data(tmp_path / "a.npz")
+        with pytest.raises(UserError, match=cause):
+            script.class_numbers(data["train"], settings("a.npz", classes=script.class_names(data)))
+
+
+def test_one_colour_image_is_not_taken_for_many_grey_ones(tmp_path):
+    np.save(tmp_path / "a.npy", PATTERN)
+    with pytest.raises(UserError, match=r"\(32, 48, 3\) of a single image"):
+        script.open_inputs(tmp_path / "a.npy", Namespace(channels=3, image_size=8))
+
+
+def test_test_alone_can_be_scored_but_not_trained_on(tmp_path):
+    np.savez(tmp_path / "a.npz", test_images=class_images(3, 0)[0])
+    write_classes(tmp_path / "folder" / "test", 3)
+    for data in (tmp_path / "a.npz", tmp_path / "folder"):
+        assert sizes(open_data(data, eval=True, val_fraction=0.1)) == {"test": 3}
+        with pytest.raises(UserError, match="test alone"):
+            open_data(data)
+
+
+def test_workers_share_a_mapped_array_whatever_the_start_method(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", class_images(4, 0)[0])
+    images = script.open_inputs(tmp_path / "a.npy", Namespace(channels=3, image_size=16))
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
+    )
+    monkeypatch.setattr(np.memmap, "__reduce_ex__", lambda *_: pytest.fail("the array was copied"), raising=False)
+    (pixels,) = script.load(images, images.in_order(), 1, CPU)
+    assert (pixels.permute(0, 2, 3, 1).numpy() == images.source).all()

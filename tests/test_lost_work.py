@@ -1,0 +1,285 @@
+"""No command destroys anything, and failures are one line."""
+
+import json
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.cases import STEPS, assert_same_run, fork, stopped_at, streaming_fork, until, vqvae_first
+from support.launch import Job, checkpoint, refuse, rows, succeed
+from support.samples import class_images, write_classes, write_image
+
+import common
+import train_vqvae
+
+vqvae_alone = pytest.mark.parametrize("case", ["train_vqvae.py"], indirect=True)
+classifier_alone = pytest.mark.parametrize("case", ["train_classifier.py"], indirect=True)
+
+
+def contents(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
+# ---- --to ----
+
+WRITERS = {
+    "train_vqvae.py": ["--encode in --to out.npz", "--reconstruct in --to out"],
+    "train_byol.py": ["--embed in --to out.npz"],
+    "train_face.py": ["--embed in --to out.npz"],
+    "train_mmd_vae.py": ["--embed in --to out.npz", "--reconstruct in --to out", "--sample 1 --to out"],
+    "train_mac.py": ["--inpaint in --to out", "--sample 1 --to out"],
+    "train_lifelong_vae.py": ["--sample 1 --to out"],
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(s, marks=() if "vqvae" in s else pytest.mark.slow) for s in WRITERS], indirect=True
+)
+def test_a_use_replaces_its_own_output_and_nothing_else(case, tmp_path):
+    write_image(tmp_path / "in" / "000000.png", class_images(1, 0)[0][0])
+    for flags in WRITERS[case.script]:
+        command = f"--checkpoint {case.unbroken / 'last.pt'} --workers 0 {flags}"
+        file = tmp_path / ("out.npz" if ".npz" in flags else "out/000000.png")
+        file.parent.mkdir(exist_ok=True)
+        if not file.exists():  # otherwise it is another flag's
+            shutil.copy(case.unbroken / "last.pt" if ".npz" in flags else tmp_path / "in" / "000000.png", file)
+        before = file.read_bytes()
+        refuse(case.script, command, tmp_path, "--to", file.name)
+        assert file.read_bytes() == before
+        file.unlink()
+        succeed(case.script, command, tmp_path)
+        succeed(case.script, command, tmp_path)
+
+
+@vqvae_alone
+def test_a_failed_write_leaves_the_earlier_output(case, shapes, tmp_path):
+    command = f"--checkpoint {case.unbroken / 'last.pt'} --workers 0 --to out.npz --encode"
+    succeed(case.script, f"{command} {shapes}/val/ant", tmp_path)
+    before = contents(tmp_path)
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))"
+    refuse(case.script, f"{command} {shapes}", tmp_path, "cannot write", prelude=limit)
+    assert contents(tmp_path) == before and len(os.listdir(tmp_path)) == 1
+
+
+# ---- The run folder ----
+
+
+@vqvae_alone
+def test_a_run_leaves_what_is_not_its_own(case, tmp_path):
+    (out := tmp_path / "run").mkdir()
+    for name in ("config.json", "metrics.jsonl", "best.pt", "step_0000002.pt"):
+        (out / name).write_text("{}")
+        refuse(case.script, f"{case.flags} --keep-every 1", tmp_path, name, "--out")
+        assert contents(out) == {Path(name): b"{}"}
+        (out / name).unlink()
+    (out / "reconstructions.png").write_text("mine")
+    for flags in ("--steps 2", "--steps 3", "--steps 2 --fresh"):
+        assert "reconstructions.png is not this run's" in succeed(case.script, f"{case.flags} {flags}", tmp_path).stderr
+    assert (out / "reconstructions.png").read_text() == "mine"
+
+
+@vqvae_alone
+def test_kept_checkpoints_outlive_last(case, tmp_path):
+    flags = f"{case.flags} --steps 2 --keep-every 2"
+    succeed(case.script, flags, tmp_path)
+    for name in ("last.pt", "best.pt"):
+        (tmp_path / "run" / name).unlink()
+    before = contents(tmp_path)
+    refuse(case.script, f"{flags} --seed 1", tmp_path, "last.pt is gone", "--fresh")
+    assert contents(tmp_path) == before
+    succeed(case.script, flags, tmp_path)  # as after a kill between the first two saves
+
+
+@vqvae_first
+def test_fresh_moves_the_run_aside_once_for_a_launch(case, tmp_path):
+    out = shutil.copytree(case.unbroken, tmp_path / "run")
+    earlier = contents(out)
+    refuse(case.script, f"{case.flags} --fresh --data nowhere", tmp_path, "nowhere")
+    refuse(case.script, f"{case.flags} --fresh --init run/best.pt", tmp_path, "--fresh", "best.pt")
+    assert contents(out) == earlier
+
+    def attempt(number, step):
+        launch = {"TORCHELASTIC_RESTART_COUNT": str(number), "TORCHELASTIC_ERROR_FILE": f"/x/attempt_{number}/0/e"}
+        command = until(case, step, "--seed 1 --fresh", f"import os; os.environ.update({launch})")
+        return succeed(case.script, cwd=tmp_path, processes=2, **command).stdout
+
+    assert "resuming" not in attempt(1, 2)  # the first attempt died before it had moved anything
+    assert "resuming at step 2" in attempt(2, 3)
+    assert contents(out / "earlier-1") == earlier and not (out / "earlier-2").exists()
+    assert [row["step"] for row in rows(out, "train")] == [1, 2, 3]
+    assert "resuming" not in attempt(0, 2) and checkpoint(out / "earlier-2")["step"] == 3
+
+
+@vqvae_alone
+def test_an_edit_and_a_changed_init_point_to_fresh(case, tmp_path):
+    flags = f"{case.flags} --steps 2 --init start.pt"
+    shutil.copy(case.unbroken / "last.pt", tmp_path / "start.pt")
+    succeed(case.script, flags, tmp_path)
+    job = succeed(case.script, flags, tmp_path)
+    assert "--fresh" in job.stdout and "--fresh" not in job.stderr
+    shutil.copy(case.unbroken / "step_0000050.pt", tmp_path / "start.pt")
+    job = succeed(fork(case, tmp_path, edit=lambda text: text + "# edited\n"), flags, tmp_path)
+    edited, changed = (line for line in job.stderr.splitlines() if "--fresh" in line)
+    assert "was edited" in edited and "start.pt has changed" in changed
+
+
+def test_different_settings_never_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw, folders = random.Random(0), {}
+    pieces = ["a", "_", "/", " ", "-seed=1", "é", "?", "x" * 90]
+    for _ in range(400):
+        flags = ("--data", str(Path("a" + "".join(draw.choices(pieces, k=draw.randint(0, 3))))))
+        flags += draw.choice([(), ("--seed", "1")])
+        out = train_vqvae.parse_args(list(flags)).out
+        assert folders.setdefault(out, flags) == flags and len(Path(out).name.encode()) < 255
+    assert len(folders) > 150
+    assert train_vqvae.parse_args(["--lr", "1e-4"]).out == "runs/train_vqvae-lr=0.0001"
+
+
+# ---- Stops ----
+
+
+@vqvae_first
+def test_a_closed_terminal_saves_and_nohup_goes_on(case, tmp_path):
+    with Job(case.script, case.flags, tmp_path, 2) as job:
+        job.wait_for_step(tmp_path / "run", 7)
+        job.signal_all(signal.SIGHUP)
+        assert job.wait().codes == [129, 129]
+    step = stopped_at(tmp_path / "run")
+    nohup = "import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN)"
+    with Job(case.script, case.flags, tmp_path, 2, prelude=nohup) as job:
+        job.wait_for_step(tmp_path / "run", step + 2)
+        job.signal_all(signal.SIGHUP)
+        assert job.wait().codes == [0, 0]
+    assert_same_run(tmp_path / "run", case.unbroken)
+
+
+SPOIL_AT_STEP_9 = """
+import common, pathlib
+log_train = common.RunFolder.log_train
+def spoil(run, lr):
+    if run.step == 9 and common.RANK == 0:
+        for name in ("ant/003.png", "bee/004.png", "cat/005.png"):
+            pathlib.Path("copy/train", name).write_text("cut")
+    log_train(run, lr)
+common.RunFolder.log_train = spoil
+"""
+
+
+@vqvae_first
+def test_a_bad_image_midway_costs_no_finished_step(case, shapes, tmp_path):
+    shutil.copytree(shapes, tmp_path / "copy")
+    script, flags = streaming_fork(case, tmp_path), f"{case.flags} --data copy"
+    job = refuse(script, flags, tmp_path, "cannot read copy/train", processes=2, prelude=SPOIL_AT_STEP_9)
+    assert 9 <= stopped_at(tmp_path / "run") < 25 and "--check-data" in job.stderr
+    job = refuse(script, f"{flags} --check-data", tmp_path, "ant/003.png", processes=2)
+    assert "bee/004.png" in job.stderr and "cat/005.png" in job.stderr
+    shutil.copytree(shapes, tmp_path / "copy", dirs_exist_ok=True)
+    succeed(script, flags, tmp_path, processes=2)
+    assert_same_run(tmp_path / "run", case.unbroken)
+
+
+# ---- Changed data ----
+
+
+@classifier_alone
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("change", ["rows are appended", "a folder is renamed", "an image moves to val"])
+def test_what_was_trained_on_never_lands_in_val(change, streams, case, tmp_path):
+    pixels, labels = class_images(60, 0)
+    np.savez(tmp_path / "a.npz", train_images=pixels[:40], train_labels=labels[:40])
+    write_classes(tmp_path / "split" / "train", 12)
+    write_classes(tmp_path / "split" / "val", 3, seed=1)
+    write_classes(tmp_path / "whole", 40)
+    data = {"rows are appended": "a.npz", "a folder is renamed": "whole", "an image moves to val": "split"}[change]
+    script = streaming_fork(case, tmp_path) if streams else case.script
+    flags = f"{case.flags} --data {data} --val-fraction 0.3 --workers 0"
+    succeed(script, f"{flags} --steps 2", tmp_path)
+    np.savez(tmp_path / "a.npz", train_images=pixels, train_labels=labels)
+    (tmp_path / "whole" / "ant").rename(tmp_path / "moved")
+    (tmp_path / "whole" / "ant").mkdir()
+    (tmp_path / "moved").rename(tmp_path / "whole" / "ant" / "sorted")
+    (tmp_path / "split" / "train" / "ant" / "003.png").rename(tmp_path / "split" / "val" / "ant" / "003.png")
+    before = contents(tmp_path / "run")
+    refuse(script, f"{flags} --steps 4", tmp_path, "the data changed", "trained on", "--fresh")
+    assert contents(tmp_path / "run") == before
+
+
+@classifier_alone
+def test_best_is_judged_on_the_new_data(case, shapes, tmp_path):
+    data, flags = shutil.copytree(shapes, tmp_path / "copy"), f"{case.flags} --data copy --patience 0 --ema 0"
+    succeed(case.script, f"{flags} --steps 40", tmp_path)
+    assert rows(tmp_path / "run", "val")[-1]["top1"] == 1
+    (data / "val" / "ant" / "000.png").rename(data / "val" / "bee" / "000.png")
+    write_classes(data / "train" / "ant" / "more", 1, seed=7)
+    succeed(case.script, f"{flags} --steps 42", tmp_path)
+    assert rows(tmp_path / "run", "val")[-1]["top1"] < 1 and checkpoint(tmp_path / "run", "best.pt")["step"] == 42
+    assert checkpoint(tmp_path / "run", "best_until_0000040.pt")["step"] == 40
+
+
+# ---- Failures in one line ----
+
+
+@vqvae_first
+def test_flags_that_would_be_ignored_are_refused(case, tmp_path):
+    trained = f"--checkpoint {case.unbroken / 'last.pt'}"
+    for flags, *words in [
+        (f"{case.flags} --data ''", "--data", "empty"),
+        (f"{case.flags} --init=", "--init", "empty"),
+        (f"{case.flags} --to x", "--to"),
+        (f"{trained} --eval --fresh", "--fresh"),
+    ]:
+        refuse(case.script, flags, tmp_path, *words)
+    assert not os.listdir(tmp_path)
+
+
+def test_flags_may_come_from_a_file(tmp_path):
+    (tmp_path / "flags.txt").write_bytes('\ufeff--lr 0.5  # high\r\n\r\n--data "my photos"\r\n--compile'.encode())
+    args = train_vqvae.parse_args([f"@{tmp_path / 'flags.txt'}", "--seed", "3"])
+    assert (args.lr, args.data, args.compile, args.seed) == (0.5, Path("my photos"), True, 3)
+
+
+@classifier_alone
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_closed_pipe_ends_without_a_word(case, processes, shapes, tmp_path):
+    close = "import os; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)"
+    flags = f"--checkpoint {case.unbroken / 'last.pt'} --predict {shapes}/test"
+    assert not succeed(case.script, flags, tmp_path, prelude=close, processes=processes).stderr
+
+
+@classifier_alone
+def test_workers_do_without_shared_memory(case, shapes, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"  # as a small /dev/shm does
+    flags = f"--checkpoint {case.unbroken / 'last.pt'} --predict {shapes}"
+    expected = succeed(case.script, flags, tmp_path).json_lines()
+    found = succeed(case.script, flags, tmp_path, prelude=limit).json_lines()
+    assert len(found) == 71 and [row["label"] for row in found] == [row["label"] for row in expected]
+
+
+@vqvae_alone
+def test_a_dead_worker_gets_one_line(case, tmp_path):
+    with Job(streaming_fork(case, tmp_path), f"{case.flags} --steps {100 * STEPS}", tmp_path) as job:
+        job.wait_for_step(tmp_path / "run", 3)
+        os.kill(next(pid for pid in job.pids() if pid != job.ranks[0].pid), signal.SIGKILL)
+        assert job.wait().codes == [1]
+    assert "error: a loader worker died" in job.stderr and "Traceback" not in job.stderr
+
+
+@pytest.mark.slow
+@vqvae_alone
+def test_no_compiler_gets_one_line(case, tmp_path):
+    environment = {"CXX": "/nonexistent/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    prelude = f"import os; os.environ.update({json.dumps(environment)})\n"
+    prelude += "import torch._inductor.config as config; config.cpp.cxx = (None, os.environ['CXX'])"
+    refuse(case.script, f"{case.flags} --compile", tmp_path, "--compile needs a compiler", prelude=prelude)
+
+
+def test_gpu_troubles_get_their_remedy(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)  # which the driver's tools see, though CUDA cannot start
+    with pytest.raises(SystemExit, match="not built for this GPU"), common.processes() as device:
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    assert device.type == "cpu" and "update the driver" in capsys.readouterr().err
