@@ -2,10 +2,11 @@
 
 The default is a small convolutional network trained with Muon (Jordan et al., kellerjordan.github.io/posts/muon);
 --model also takes any of torchvision's classifiers. Optional: mixup (arXiv:1710.09412), CutMix (arXiv:1905.04899),
-Polyak averaging and early stopping. --data takes a named set, a folder with a sub-folder for each class, or a .npz.
+Polyak averaging and early stopping. --data takes a named set, a folder with a sub-folder for each class, or a .npz;
+--labels takes the classes from a table instead.
 
     python train_classifier.py
-    python train_classifier.py --data flowers --model resnet18 --init resnet18.pt
+    python train_classifier.py --data flowers --pretrained
     torchrun --nproc_per_node=8 train_classifier.py --data cifar10 --download --width 128 --batch-size 512 --epochs 50
     python train_classifier.py --checkpoint runs/train_classifier/last.pt --predict photos
 
@@ -15,6 +16,7 @@ The method ends with `train`. After it come the optimisers, the options, the use
 
 import contextlib
 import copy
+import csv
 import gzip
 import math
 import os
@@ -36,7 +38,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import to_pil_image
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import common
 from common import RANK, WORLD, UserError
@@ -44,6 +46,8 @@ from common import RANK, WORLD, UserError
 RECIPES = {"muon": (0.015, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}  # default --lr and --weight-decay
 STEPS = 2000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
+FINE_EPOCHS = 8  # in place of EPOCHS, with --fine-tune
+READABLE = 30  # the most classes that the closing report lists, and that get a confusion matrix
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes; 224 for torchvision's models
 
 # ---- Model ----
@@ -105,7 +109,7 @@ class Classifier(nn.Module):
         self.head = nn.Linear(features, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        """(B, K) logits."""
+        """(B, K) logits, from pixels that are 0 to 1: they are standardised here."""
         features = self.encoder(standardize(images))
         return self.head(features).float()
 
@@ -168,15 +172,16 @@ def augment(images: Tensor, labels: Tensor, least_area: float, args: Namespace) 
 
 
 @torch.no_grad()
-def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor]:
-    """The metrics, and the class predicted for each image."""
+def classify(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor, Tensor]:
+    """The metrics, and for each image the predicted class and its probability."""
     model.eval()
     for buffer in model.buffers():
         dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
     device = next(model.parameters()).device
     means = common.Means()
     labels = class_numbers(images, args).to(device)
-    predicted = [labels[:0]]  # for a rank that gets no image
+    guesses = [labels[:0]]  # for a rank that gets no image
+    chances = [labels[:0].float()]
     batches = own_batches(images)
     for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
         inputs = pixels / 255
@@ -185,27 +190,26 @@ def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict
         ranked = logits.topk(min(5, logits.shape[1])).indices  # (B, 5), the likeliest class first
         hits = (ranked == truth[:, None]).double()
         means.add(len(truth), top1=hits[:, 0].mean(), top5=hits.sum(1).mean(), loss=F.cross_entropy(logits, truth))
+        guesses.append(ranked[:, 0])
+        chances.append(logits.softmax(1).amax(1))
         if args.tta:
             logits = logits + model(inputs.flip(3))
             means.add(len(truth), top1_tta=(logits.argmax(1) == truth).double().mean())
-        predicted.append(ranked[:, 0])
-    # Each rank has seen only its share of the images, and the report on classes needs them all.
-    return means.result(), common.gather(torch.cat(predicted), len(images)).cpu()
+    # Each rank has seen only its share of the images, and the figures by class need them all.
+    predicted = common.gather(torch.cat(guesses), len(images)).cpu()
+    probabilities = common.gather(torch.cat(chances), len(images)).cpu()
+    balanced = class_accuracies(labels.cpu(), predicted).nanmean().item()
+    return means.result() | {"balanced_top1": balanced}, predicted, probabilities
 
 
-def report_classes(labels: Tensor, predicted: Tensor, classes: list[str]) -> None:
-    """Each class's accuracy and most frequent confusions, with the worst class last."""
-    lines = []
-    for label in labels.unique().tolist():
-        guesses = predicted[labels == label]
-        accuracy = (guesses == label).float().mean().item()
-        line = f"  {classes[label]:<16} {accuracy:.3f} of {len(guesses)}"
-        wrong = Counter(classes[guess] for guess in guesses.tolist() if guess != label)
-        if wrong:
-            line += "  taken for " + ", ".join(f"{name} ({count})" for name, count in wrong.most_common(3))
-        lines.append((accuracy, line))
-    for _, line in sorted(lines, key=lambda pair: -pair[0]):
-        common.say(line)
+def class_accuracies(labels: Tensor, predicted: Tensor) -> Tensor:
+    """The share of each class's images that were recognised. NaN for a class that has none."""
+    return labels.bincount((predicted == labels).double()) / labels.bincount()
+
+
+def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor]:
+    """The metrics, and the class predicted for each image."""
+    return classify(model, images, args)[:2]
 
 
 def validate(model: Classifier, data: "Splits", run: common.RunFolder) -> None:
@@ -274,9 +278,12 @@ def schedule(step: int, steps: int) -> float:
 def train(args: Namespace, device: torch.device) -> None:
     data, weights = open_experiment(args, device)
     labels = class_numbers(data["train"], args).to(device)
+    class_weights = weigh_classes(labels, args)  # all 1 without --balance
     live = build_model(args, device)  # the weights that are trained
     if weights:
-        take_encoder(live, weights, args)
+        has_head = take_encoder(live, weights, args)
+        if args.fine_tune and not has_head:
+            fit_head(live, data["train"], labels, class_weights, args)
     model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
     ddp_model = distribute(live, args, device)
     optimizer = build_optimizer(live, args)
@@ -305,13 +312,16 @@ def train(args: Namespace, device: torch.device) -> None:
             run.picture("inputs", torchvision.utils.make_grid(inputs[:64]))
 
         common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
-        live.train(not args.freeze)  # BatchNorm's statistics would move even with the weights frozen
+        live.train(not (args.freeze or args.fine_tune))  # both keep the BatchNorm statistics that came with the weights
         optimizer.zero_grad()
         for micro_batch, sync_gradients in micro_batches(len(inputs), args.accumulate):
             ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
             with autocast:
                 logits = ddp_model(inputs[micro_batch])
-            loss = F.cross_entropy(logits, targets[micro_batch], label_smoothing=args.smoothing)
+            nats = F.cross_entropy(logits, targets[micro_batch], label_smoothing=args.smoothing, reduction="none")
+            if args.balance:  # by image: cross_entropy's `weight` would smooth every target towards the rare classes
+                nats = nats * (targets[micro_batch] @ class_weights)
+            loss = nats.mean()
             share = len(logits) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
             scaler.scale(loss * share).backward()
             run.means.add(len(logits), loss=loss)
@@ -348,10 +358,11 @@ def train(args: Namespace, device: torch.device) -> None:
         model.load_state_dict(best["model"])
     split = scored_split(data)
     if split != "train":
-        metrics, predicted = evaluate(model, data[split], args)
+        metrics, predicted, probabilities = classify(model, data[split], args)
         if split == "test":
             run.log_row("test", metrics)
-        report_classes(class_numbers(data[split], args), predicted, args.classes)
+        rows, pictures = review(data[split], predicted, probabilities, args)
+        save_review(run, rows, pictures)
     run.finish("--predict IMAGES")  # saves last.pt as finished
 
 
@@ -495,17 +506,35 @@ def mix(images: Tensor, targets: Tensor, count: int, mixup: float, cutmix: float
     return images, targets
 
 
-# ---- Starting from other weights (--init) ----
+# ---- Starting from other weights (--init, --pretrained, --fine-tune) ----
+
+
+def read_pretrained(name: str) -> dict[str, Tensor]:
+    """torchvision's default weights for a model, from its cache. The first process of each node downloads them."""
+    if name not in torchvision.models.list_models(torchvision.models):
+        raise UserError(f"torchvision has no weights for --model {name}: give one of its classifiers, such as resnet18")
+    url = torchvision.models.get_model_weights(name)["DEFAULT"].url
+    file = Path(torch.hub.get_dir(), "checkpoints", os.path.basename(url))
+    problems = []
+    if os.getenv("LOCAL_RANK", "0") == "0" and not file.exists():
+        try:
+            torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
+        except Exception as error:  # a network can fail in many ways
+            problems.append(f"cannot download {url} ({error}): fetch it elsewhere, and put it at {file}")
+    common.fail_together(problems)  # the others wait here
+    weights, _ = common.read_weights(str(file))
+    # DenseNet's files are older than the names of its layers.
+    return {re.sub(r"(denselayer\d+\.\w+)\.([12])", r"\1\2", key): value for key, value in weights.items()}
 
 
 def read_init(args: Namespace) -> dict[str, Any]:
-    """The weights of --init under this model's names. Also sets in `args` what they tell of their encoder."""
-    weights, settings = common.read_weights(args.init)
+    """The weights to start from, under this model's names. Also sets in `args` what they tell of their encoder."""
+    weights, settings = common.read_weights(args.init) if args.init else (read_pretrained(args.model), {})
     if not settings:  # another program's
-        args.small_stem = has_small_stem(weights)
-        return {f"encoder.{name}": value for name, value in weights.items()}
+        settings = {"small_stem": has_small_stem(weights)}
+        weights = {f"encoder.{name}": value for name, value in weights.items()}
     for name in ("model", "width", "small_stem", "image_size"):
-        if name in settings and not getattr(args, name, None):
+        if name in settings and getattr(args, name, None) is None:
             setattr(args, name, settings[name])
     return weights | {"classes": settings.get("classes")}
 
@@ -515,13 +544,24 @@ def has_small_stem(weights: dict[str, Tensor]) -> bool:
     return weights.keys() >= {"conv1.weight", "layer1.0.conv1.weight"} and weights["conv1.weight"].shape[-1] == 3
 
 
-def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> None:
-    """The encoder must fit exactly. The head is taken only if it was trained on the same classes."""
+def resize_stem(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Where --small-stem or its opposite overrules the weights, resample their first kernels to the same sums."""
+    name, own = next((name, value) for name, value in model.state_dict().items() if value.ndim == 4)
+    given = weights.get(name, own)
+    if given.shape[:-2] == own.shape[:2] and given.shape != own.shape:
+        common.say(f"{name} is resampled from {given.shape[-1]} to {own.shape[-1]} pixels a side")
+        weights[name] = F.interpolate(given, own.shape[2:], mode="area") * given.numel() / own.numel()
+
+
+def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> bool:
+    """The encoder must fit exactly. The head is taken only if it was trained on the same classes: returns whether."""
 
     def encoder_shapes(state: dict) -> dict:
         """Without BatchNorm's scalar counters, which old files lack."""
         return {name: value.shape for name, value in state.items() if name.startswith("encoder.") and value.ndim}
 
+    source = args.init or "--pretrained"
+    resize_stem(model, weights)
     if weights.pop("classes", None) != args.classes:
         weights = {name: value for name, value in weights.items() if not name.startswith("head.")}
     own = encoder_shapes(model.state_dict())
@@ -531,8 +571,151 @@ def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> 
     # A torchvision file may have auxiliary heads to spare, and the weight and bias of its last layer.
     if unfit or sum("aux" not in name.lower() for name in spare) > 2:
         found = f"{len(unfit)} tensors missing or of another shape, {len(spare)} spare; such as {unfit[:1] + spare[:1]}"
-        raise UserError(f"{args.init} does not fit --model {args.model} ({found}): give its own --model and --width")
-    common.take_weights(model, weights, args.init)
+        remedy = "give its own --model, --width and --image-size"
+        raise UserError(f"{source} does not fit --model {args.model} ({found}): {remedy}")
+    return "head.weight" not in common.take_weights(model, weights, source)
+
+
+def gentle_rate(weights: dict[str, Any]) -> float:
+    """An Adam rate in proportion to the weights, whose size differs tenfold between the recipes that train them."""
+    sizes = [value.float().std().item() for value in weights.values() if getattr(value, "ndim", 0) > 1]
+    return float(f"{0.003 * np.median(sizes or [0]):.1g}")
+
+
+@torch.no_grad()
+def fit_head(model: Classifier, images: "Images", labels: Tensor, class_weights: Tensor, args: Namespace) -> None:
+    """A logistic regression on the features. A random head's gradients would spoil the encoder (arXiv:2202.10054)."""
+    model.eval()
+    indices = torch.randperm(len(images), generator=common.generator(args.seed))[:5000]
+    batches = indices.split(images.batch_size)
+    common.say(f"fitting the head to the features of {len(indices):,} images")
+    own = load(images, batches[RANK::WORLD], args.workers, labels.device)
+    encoded = (model.encoder(standardize(pixels / 255)).cpu() for pixels in own)
+    features = torch.cat(list(common.in_turn(encoded, len(batches)))).to(labels.device)
+    mean = features.mean(0)
+    spread = (features - mean).norm(dim=1).mean() + 1e-8
+    features = (features - mean) / spread  # so that one penalty suits every encoder
+    head = model.head
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=50, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(head(features), labels[indices], class_weights, reduction="sum")
+        loss = loss + 0.01 * head.weight.square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    head.weight /= spread  # from here on it gets the features as they come
+    head.bias -= head.weight @ mean
+
+
+# ---- Unequal classes (--balance) ----
+
+
+def weigh_classes(labels: Tensor, args: Namespace) -> Tensor:
+    """(K,) weights in the loss. With --balance all classes weigh the same in sum, and the average image weighs 1."""
+    counts = labels.bincount(minlength=len(args.classes))
+    present = counts[counts > 0]
+    if args.balance:
+        return len(labels) / len(present) / counts.clamp(min=1)
+    if present.max() >= 5 * present.min():
+        sizes = f"classes have from {present.min().item():,} to {present.max().item():,} training images"
+        common.remark(f"warning: {sizes}, so the small ones may be neglected: see balanced_top1, and try --balance")
+    return torch.ones(len(counts), device=labels.device)
+
+
+# ---- Showing the mistakes ----
+
+
+def report_classes(labels: Tensor, predicted: Tensor, classes: list[str]) -> None:
+    """Each class's accuracy and most frequent confusions, with the worst class last. Of many, only the worst."""
+    accuracies = class_accuracies(labels, predicted).tolist()
+    ranked = sorted(labels.unique().tolist(), key=lambda label: -accuracies[label])
+    if len(ranked) > READABLE:
+        common.say(f"the worst 10 of {len(ranked):,} classes:")
+        ranked = ranked[-10:]
+    for label in ranked:
+        guesses = predicted[labels == label]
+        line = f"  {classes[label]:<16} {accuracies[label]:.3f} of {len(guesses)}"
+        wrong = Counter(classes[guess] for guess in guesses.tolist() if guess != label)
+        if wrong:
+            line += "  taken for " + ", ".join(f"{name} ({count})" for name, count in wrong.most_common(3))
+        common.say(line)
+
+
+def draw_mistakes(images: "Images", rows: list[dict]) -> Image.Image:
+    """The 24 most confident mistakes, eight to a row. `rows` has the prediction for each image."""
+    wrong = [index for index, row in enumerate(rows) if row["prediction"] != row["true_label"]]
+    worst = sorted(wrong, key=lambda index: -rows[index]["probability"])[:24]
+    sheet = Image.new("RGB", (8 * 150, 24 + 200 * math.ceil(len(worst) / 8)), "white")
+    ImageDraw.Draw(sheet).text((4, 4), f"{len(wrong):,} mistakes in {len(rows):,} images", "black", font_size=14)
+    for place, index in enumerate(worst):
+        row = rows[index]
+        tile = Image.new("RGB", (144, 200), "white")  # which cuts off long names
+        tile.paste(ImageOps.pad(to_pil_image(images[torch.tensor([index])][0]), (144, 144)))
+        caption = f"is {row['true_label']}\n{row['probability']:.0%} {row['prediction']}\n{row['file'][-20:]}"
+        ImageDraw.Draw(tile).text((0, 146), caption, "black", font_size=12)
+        sheet.paste(tile, (3 + place % 8 * 150, 24 + place // 8 * 200))
+    return sheet
+
+
+def draw_confusions(labels: Tensor, predicted: Tensor, classes: list[str]) -> Image.Image:
+    """A row for each true class and a column for each predicted one, shaded by the share of the row."""
+    side = 150 + 40 * len(classes)
+    sheet = Image.new("RGB", (side, side), "white")
+    pen = ImageDraw.Draw(sheet)
+    for row, name in enumerate(classes):
+        pen.text((4, 170 + 40 * row), name[:22], "black", anchor="lm", font_size=12)
+    sheet.paste(sheet.crop((0, 150, 150, side)).rotate(90, expand=True), (150, 0))  # the same names head the columns
+    pen.text((4, 4), "rows: true\ncolumns: predicted", "grey", font_size=12)
+    for row in range(len(classes)):
+        counts = predicted[labels == row].bincount(minlength=len(classes)).tolist()
+        for column, count in enumerate(counts):
+            x = 150 + 40 * column
+            y = 150 + 40 * row
+            shade = 245 - 170 * count // max(sum(counts), 1)
+            pen.rectangle((x, y, x + 38, y + 38), (shade, 125 + shade // 2, 255))
+            pen.text((x + 20, y + 20), str(count or ""), "black", anchor="mm", font_size=12)
+    return sheet
+
+
+def review(images: "Images", predicted: Tensor, probabilities: Tensor, args: Namespace) -> tuple[list[dict], dict]:
+    """Print the report on classes. Returns a row for each image, and pictures by name."""
+    labels = class_numbers(images, args)
+    classes = args.classes
+    report_classes(labels, predicted, classes)
+    columns = zip(images.names, labels.tolist(), predicted.tolist(), probabilities.tolist(), strict=True)
+    rows = [
+        {"file": file, "true_label": classes[label], "prediction": classes[guess], "probability": probability}
+        for file, label, guess, probability in columns
+    ]
+    pictures = {"mistakes": draw_mistakes(images, rows)}
+    if len(classes) <= READABLE:
+        pictures["confusions"] = draw_confusions(labels, predicted, classes)
+    return rows, pictures
+
+
+def save_review(run: common.RunFolder, rows: list[dict], pictures: dict[str, Image.Image]) -> None:
+    if RANK == 0:
+        with run.open("predictions.jsonl") as stream:
+            stream.writelines(f"{common.to_json(row)}\n".encode() for row in rows)
+    for name, picture in pictures.items():
+        run.picture(name, to_tensor(picture))
+
+
+def export_review(folder: Path, use: str, rows: list[dict], pictures: dict[str, Image.Image]) -> None:
+    """For --eval --to. Each file gets a mark, without which a later --eval would not replace it."""
+    files = [folder / f"{name}.png" for name in pictures]
+    mark = common.claim_outputs([folder / "predictions.jsonl", *files], use)
+    rows[-1]["note"] = mark
+    with common.whole_file(folder / "predictions.jsonl") as stream:
+        stream.writelines(f"{common.to_json(row)}\n".encode() for row in rows)
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Software", mark)
+    for file, picture in zip(files, pictures.values(), strict=True):
+        with common.whole_file(file) as stream:
+            picture.save(stream, "png", pnginfo=notes)
 
 
 # ---- Use ----
@@ -540,15 +723,25 @@ def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> 
 
 @torch.no_grad()
 def predict(model: Classifier, path: Path, args: Namespace) -> None:
-    """Print a row for each image of a file or a folder."""
+    """Print a row for each image of a file or a folder. The ranks share the work."""
     model.eval()
     device = next(model.parameters()).device
     images = open_inputs(path, args)
     names = iter(images.names)
-    for pixels in load(images, images.in_order(), args.workers, device):
-        probabilities, labels = model(pixels / 255).softmax(1).max(1)
-        for label, probability in zip(labels.tolist(), probabilities.tolist(), strict=True):
-            common.print_row(file=next(names), label=args.classes[label], probability=probability)
+    top = getattr(args, "top", None)
+
+    def likeliest(pixels: Tensor) -> list:
+        best = model(pixels / 255).softmax(1).topk(min(top or 1, len(args.classes)))
+        return list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+
+    for batch in map_batches(likeliest, images, args.workers, device):
+        for labels, chances in batch:
+            pairs = zip(labels, chances, strict=True)
+            guesses = [{"label": args.classes[label], "probability": chance} for label, chance in pairs]
+            row = {"file": next(names), **guesses[0]}
+            if top:
+                row["top"] = guesses
+            common.print_row(**row)
 
 
 # ---- Crops of photographs ----
@@ -641,6 +834,117 @@ def drop_unlabelled_test(data: "Splits") -> "Splits":
     return data
 
 
+# ---- Labels from a table (--labels) ----
+
+
+def read_table(file: Path) -> list[list[str]]:
+    """The rows that are not blank, all of one length. Cells are parted by the separator that most lines have."""
+    try:
+        lines = file.read_text("utf-8-sig").split("\n")
+        separator = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
+        reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True)
+        rows = [[cell.strip() for cell in row] for row in reader]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise UserError(f"cannot read --labels {file} ({error}): give a CSV or TSV in the UTF-8 encoding") from None
+    width = max(map(len, rows))
+    return [row + [""] * (width - len(row)) for row in rows if any(row)]
+
+
+def file_finder(files: list[str]) -> Callable[[str], list[str]]:
+    """A function that gives those of the files that a cell names, with or without their folders and extension."""
+    by_ending = defaultdict(list)
+    for file in files:
+        folder, name = file.split("/")[-2:]
+        for form in (name, os.path.splitext(name)[0]):
+            by_ending[form].append(file)
+            by_ending[f"{folder}/{form}"].append(file)
+
+    def find(cell: str) -> list[str]:
+        path = cell.replace("\\", "/").removeprefix("./")
+        found = by_ending.get("/".join(path.split("/")[-2:]), [])
+        if len(found) > 1 and path.count("/") > 1:  # higher folders count only here, as they may be another machine's
+            return [file for file in found if os.path.dirname(file).endswith(os.path.dirname(path))] or found
+        return found
+
+    return find
+
+
+def choose_column(rows: list[list[str]], candidates: list[int], choice: str | None, flag: str) -> int:
+    """The column that `flag` chose by its heading or its number from 1, or else the only candidate."""
+    width = len(rows[0])
+    if choice:
+        headed = [column for row in rows[:10] for column in range(width) if row[column] == choice]
+        candidates = [int(choice) - 1] if choice.isdecimal() else headed
+    if len(set(candidates)) == 1 and candidates[0] in range(width):
+        return candidates[0]
+    first = max(rows[:10], key=lambda row: sum(map(bool, row)))  # not a title
+    columns = ", ".join(f"{number} ({cell:.30})" for number, cell in enumerate(first, 1))
+    raise UserError(f"the table of --labels has the columns {columns}: choose with {flag}, by heading or number")
+
+
+def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str, str]:
+    """The label of each file that has a row. `known` has the classes that folders give."""
+    rows = read_table(Path(args.labels))
+    find = file_finder(files)
+    hits = [sum(bool(find(cell)) for cell in set(cells)) for cells in zip(*rows, strict=True)]
+    if len(hits) < 2 or not any(hits):
+        form = "file names in one column and labels in another, parted by commas, semicolons or tabs"
+        raise UserError(f"--labels {args.labels} labels no image of {args.data}: it needs {form}")
+    # Labels such as 0 and 1 may happen to be the names of a few files.
+    candidates = [column for column, count in enumerate(hits) if 2 * count > max(hits)]
+    names = choose_column(rows, candidates, args.file_column, "--file-column")
+    matched = [row for row in rows if find(row[names])]  # which leaves out a title and a header
+    values = {column: {row[column] for row in matched} - {""} for column in range(len(hits)) if column != names}
+    filled = [column for column in values if values[column]]
+    familiar = [column for column in filled if values[column] <= known]
+    column = choose_column(rows, familiar or filled, args.label_column, "--label-column")
+    if column not in filled:
+        raise UserError(f"column {column + 1} of {args.labels} labels no image: check --label-column and --file-column")
+
+    labels: dict[str, str] = {}
+    for row in matched:
+        file, *others = find(row[names])
+        if others:
+            remedy = "name the folder in the table, or give --data the one folder that it is about"
+            raise UserError(f"{row[names]} in {args.labels} may be {file} or {others[0]}: {remedy}")
+        if row[column] and labels.setdefault(file, row[column]) != row[column]:
+            raise UserError(f"{args.labels} labels {file} both {labels[file]} and {row[column]}: keep one of the rows")
+    start = next(index for index, row in enumerate(rows) if row[column] in values[column])  # past any header
+    lost = len(rows) - start - len(matched)
+    common.remark(
+        f"{args.labels}: labels for {len(labels):,} images in column {column + 1}; {lost:,} rows without a file"
+    )
+    return labels
+
+
+def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
+    """In each split that the table mentions, its labels replace the folders', and files without one are left out."""
+    folders = {split: images for split, images in splits.items() if isinstance(images.source, Path)}
+    known = {label for images in folders.values() for label in np.asarray(images.labels)}
+    if args.eval and isinstance(args.data, Path) and isinstance(args.labels, str) and "" not in known:
+        return splits  # a table that only the checkpoint names is not about other data, which has its own labels
+    files = {}
+    for split, images in folders.items():
+        root = os.path.abspath(str(images.source))
+        files[split] = [f"{root}/{key}" for key in images.keys]
+    by_file = match_table([file for own in files.values() for file in own], known, args)
+    for split, images in folders.items():
+        labels = np.array([by_file.get(file, "") for file in files[split]], object)
+        has_label = labels != ""
+        if has_label.any():
+            splits[split] = replace(images, labels=labels).subset(has_label)
+            common.remark(f"{images.source}: {(~has_label).sum():,} files without a row or a label are left out")
+    return splits
+
+
+def open_classes(args: Namespace, device: torch.device, photo_size: int) -> "Splits":
+    """open_data, with the labels of --labels, and without a test split that has none."""
+    splits = find_splits(args.data, args)
+    if args.labels:
+        splits = label_by_table(splits, args)
+    return drop_unlabelled_test(open_splits(splits, args, device, photo_size))
+
+
 # ---- Flags and settings ----
 
 
@@ -669,6 +973,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--labels", type=Path, metavar="TABLE", help="a CSV or TSV with the names of --data's files and their labels")
+    add("--label-column", help="of that table, by heading or by number from 1; None: the only one that it can be")
+    add("--file-column", help="likewise, for the names of the files")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE} or 224")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
@@ -678,10 +985,21 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start from a classifier's or BYOL's checkpoint, or a torchvision state dict")
+    add("--pretrained", action="store_true", help="start from torchvision's default weights for --model, or resnet18")
+    add(
+        "--fine-tune",
+        action=BooleanOptionalAction,
+        help=f"fit the head first, keep BatchNorm's statistics, and default to {FINE_EPOCHS} epochs at a gentle --lr; "
+        "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr and --optimizer",
+    )
     add("--freeze", action="store_true", help="train the head alone: a linear probe")
     add("--model", help="small, or a torchvision name such as resnet18; None: that of --init, else small")
     add("--width", type=size, help="channels of the small model's first stage; None: that of --init, else 32")
-    add("--optimizer", choices=RECIPES, help="None: muon, or adamw with --init")
+    add(
+        "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
+    )
+    add("--optimizer", choices=RECIPES, help="None: muon, or adamw with --init or --pretrained")
+    add("--balance", action="store_true", help="weigh images so that every class counts the same in the loss")
     add("--smoothing", type=number(float, 0, 1), default=0.1, help="share of a target that is spread over all classes")
     add("--crop", type=number(float, 0.01, 1), help="least area of a resized crop; None: 0.35 from 64 pixels, else 1")
     add("--shift", type=few, help="in pixels; None: below 64 pixels, one for every 4 epochs, up to side / 14")
@@ -716,6 +1034,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = uses.add_mutually_exclusive_group().add_argument
     add("--eval", action="store_true", help="print the metrics on test, or else on val")
     add("--predict", metavar="PATH", help="print the class of an image, or of each in a folder or an array file")
+    uses.add_argument("--to", metavar="DIR", help="where --eval writes its predictions and pictures; None: nowhere")
+    uses.add_argument("--top", type=count, metavar="K", help="add the K likeliest labels to each row of --predict")
     return common.settle(parser, argv, experiment, __file__, ["eval", "predict"])
 
 
@@ -726,23 +1046,35 @@ def run_length(args: Namespace, count: int) -> int:
 
 
 def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", dict[str, Any]]:
-    """The data and --init's weights. Chooses the settings that depend on them: `args` does not change after this."""
+    """The data and starting weights. Chooses the settings that depend on them: `args` does not change after this."""
     least = 2 * WORLD * args.accumulate
     if args.batch_size < least:
         raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
-    if args.freeze and not args.init:
-        raise UserError("--freeze keeps the encoder of --init as it is: give --init")
+    trained = args.init or args.pretrained
+    if args.init and args.pretrained:
+        raise UserError("--init and --pretrained both give the weights to start from: leave one out")
+    if (args.freeze or args.fine_tune) and not trained:
+        raise UserError("--freeze and --fine-tune start from trained weights: give --init or --pretrained")
+    if args.pretrained:
+        args.model = args.model or "resnet18"
     resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
-    weights = read_init(args) if args.init and not resumed else {}
+    weights = read_init(args) if trained and not resumed else {}
     args.model = args.model or "small"
-    args.optimizer = args.optimizer or ("adamw" if args.init else "muon")
     photo_size = PHOTO_SIZE if args.model == "small" else 224
-    data = drop_unlabelled_test(open_data(args, device, photo_size))  # sets args.channels and args.image_size
+    data = open_classes(args, device, photo_size)  # sets args.channels and args.image_size
     count = len(data["train"])
     side = max(image_shape(args)[1:])
+    if args.fine_tune is None:
+        own_recipe = args.init and (args.lr is not None or args.optimizer)  # which may need BatchNorm to be stable
+        args.fine_tune = bool(weights) and args.model != "small" and side > 64 and not own_recipe
+    args.optimizer = args.optimizer or ("adamw" if trained else "muon")
+    lr, weight_decay = RECIPES[args.optimizer]
+    if args.fine_tune and args.optimizer == "adamw" and not args.freeze:
+        lr = gentle_rate(weights)
+    if args.fine_tune and not (args.steps or args.epochs):
+        args.steps = min(math.ceil(FINE_EPOCHS * count / args.batch_size), STEPS)
     args.steps = run_length(args, count)
     epochs = args.steps * args.batch_size // count
-    lr, weight_decay = RECIPES[args.optimizer]
     defaults = {
         "classes": class_names(data),
         "width": 32,
@@ -766,8 +1098,8 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     return data, weights
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Classifier:
+    """The trained model in eval mode, from (B, C, H, W) pixels of 0 to 1 to logits. It needs no process group."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
@@ -779,18 +1111,24 @@ def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
+        if args.top and not args.predict:
+            raise UserError("--top is only for --predict: leave it out")
+        if args.to and args.predict:
+            raise UserError("--to is only for --eval, as --predict prints its rows: leave it out")
         if not args.use:
             return train(args, device)
         checkpoint = common.load_checkpoint(args.checkpoint, args.script)
         model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
-            data = drop_unlabelled_test(open_data(args, device))
+            data = open_classes(args, device, PHOTO_SIZE)
             split = scored_split(data)
-            metrics, predicted = evaluate(model, data[split], args)
-            report_classes(class_numbers(data[split], args), predicted, args.classes)
+            metrics, predicted, probabilities = classify(model, data[split], args)
+            rows, pictures = review(data[split], predicted, probabilities, args)
+            if args.to and RANK == 0:
+                export_review(Path(args.to), args.use, rows, pictures)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0:
+        else:
             predict(model, Path(args.predict), args)
 
 
@@ -902,14 +1240,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -973,15 +1315,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -1020,7 +1364,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1187,7 +1538,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)
@@ -1202,16 +1553,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:

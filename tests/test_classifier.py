@@ -137,6 +137,7 @@ def test_metrics_against_a_loop(group):
     places = np.array([sorted(row.tolist(), reverse=True).index(row[y]) for row, y in zip(logits, labels, strict=True)])
     expected = {"top1": (places == 0).mean(), "top5": (places < 5).mean(), "count": 301}
     expected["loss"] = -logits.log_softmax(1)[range(301), labels].mean().item()
+    expected["balanced_top1"] = np.mean([(places[labels == label] == 0).mean() for label in range(9)])
     assert metrics == pytest.approx(expected | {"top1_tta": (both.argmax(1).numpy() == labels).mean()})
     assert torch.equal(predicted, logits.argmax(1))
 

@@ -1,0 +1,119 @@
+"""train_classifier.py --labels: tables as people have them."""
+
+import csv
+import io
+import random
+from argparse import Namespace
+
+import pytest
+from support.launch import checkpoint, refuse, rows, succeed
+from support.samples import CLASSES, class_images, write_classes, write_image
+
+import train_classifier as script
+from common import UserError
+
+SCRIPT = "train_classifier.py"
+TINY = "--batch-size 12 --precision fp32 --width 8 --out run"
+FILES = [f"/data/train/{number}.jpg" for number in range(9)]
+
+
+@pytest.fixture
+def match(tmp_path):
+    def labels_of(text, files=FILES, known=(), **flags):
+        table = tmp_path / "table.csv"
+        table.write_bytes(text if isinstance(text, bytes) else text.encode())
+        settings = {"labels": table, "data": "data", "file_column": None, "label_column": None}
+        return script.match_table(files, set(known), Namespace(**settings | flags))
+
+    return labels_of
+
+
+def test_any_spelling_of_a_table_gives_the_same_labels(match, capsys):
+    for seed in range(400):
+        draw = random.Random(seed)
+        words = draw.choice([["0", "1"], ["crème brûlée", "Smith, J.", "a;b", 'the "odd"', "NA"]])
+        expected = {file: words[number % len(words)] for number, file in enumerate(FILES[:-1])}
+        form = draw.choice(["{}", "{}.jpg", "./{}.jpg", "train/{}", "train\\{}.jpg", "/elsewhere/train/{}.jpg"])
+        table = [[form.format(number), label] for number, label in enumerate(expected.values())]
+        table.append([form.format("lost"), words[0]])
+        draw.shuffle(table)
+        table = draw.choice([[], [["image", "label"]]]) + table
+        table = [row[::-1] for row in table] if draw.random() < 0.5 else table
+        table = draw.choice([[], [["My labels"]], [["My labels", ""]], [["Labels, of March"]]]) + table
+        for _ in range(draw.randrange(4)):
+            table.insert(draw.randrange(len(table) + 1), draw.choice([[], ["", ""]]))
+        text = io.StringIO()
+        dialect = {"delimiter": draw.choice(",;\t"), "lineterminator": draw.choice(["\n", "\r\n", "\r"])}
+        csv.writer(text, quoting=draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), **dialect).writerows(table)
+        assert match(draw.choice(["", "\ufeff"]) + text.getvalue()) == expected, seed
+        assert "labels for 8 images" in (said := capsys.readouterr().err) and "; 1 rows without a file" in said, seed
+
+
+def test_columns_are_chosen_and_never_guessed(match):
+    table = "A title\nid,mask,kind,age\n0,2.jpg,cat,old\n1,3.jpg,dog,young\n"
+    with pytest.raises(UserError, match=r"1 \(id\), 2 \(mask\), 3 \(kind\), 4 \(age\): choose with --file-column"):
+        match(table)
+    for wrong in (None, "colour", "0", "5", "id"):
+        with pytest.raises(UserError, match="--label-column"):
+            match(table, file_column="id", label_column=wrong)
+    assert match(table, file_column="id", label_column="age") == {FILES[0]: "old", FILES[1]: "young"}
+    assert match(table, file_column="2", label_column="3") == {FILES[2]: "cat", FILES[3]: "dog"}
+
+
+def test_folders_tell_files_of_one_name_apart(match):
+    files = ["/data/train/images/1.jpg", "/data/test/images/1.jpg"]
+    assert match("test/images/1.jpg,dog\ntrain/images/1,cat", files) == {files[0]: "cat", files[1]: "dog"}
+    assert match("train/1.jpg,cat\ntest/2.jpg,dog") == {FILES[1]: "cat"}
+    with pytest.raises(UserError, match="may be /data/train/images/1.jpg or /data/test"):
+        match("1.jpg,cat", files)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1.jpg,cat\n2.jpg,dog\n1,dog", "both cat and dog"),
+        ("1.jpg,crème".encode("latin-1"), "UTF-8"),
+        ("1.jpg,cat".encode("utf-16"), "UTF-8"),
+        ('1.jpg,"cat\n2.jpg,dog', "cannot read"),
+        ("1.jpg cat", "commas, semicolons or tabs"),
+        ("a.jpg,cat", "labels no image"),
+        ("", "labels no image"),
+    ],
+)
+def test_bad_tables(match, text, cause):
+    with pytest.raises(UserError, match=cause):
+        match(text)
+
+
+def write_loose(folder, count, seed):
+    """Returns a table's lines."""
+    lines = []
+    for index, (pixels, label) in enumerate(zip(*class_images(count, seed), strict=True)):
+        write_image(folder / f"{seed}_{index}.png", pixels)
+        lines.append(f"{seed}_{index}.png\t{CLASSES[label]}")
+    return lines
+
+
+def test_kaggles_layout(shapes, tmp_path):
+    lines = write_loose(tmp_path / "data" / "train_images", 40, 5)
+    write_loose(tmp_path / "data" / "test_images", 4, 6)
+    (tmp_path / "data" / "train.csv").write_text("\n".join(["id\tlabel", *lines[:1:-1], "gone.png\tant"]))
+    refuse(SCRIPT, "--data data", tmp_path, "--labels data/train.csv")
+    for data, processes in [("data/train_images", 1), ("data", 2)]:
+        flags = f"--data {data} --labels data/train.csv {TINY} --steps 40 --fresh"
+        job = succeed(SCRIPT, flags, tmp_path, processes=processes)
+        assert "1 rows without a file" in job.stderr and "2 files without a row" in job.stderr
+        assert checkpoint(tmp_path / "run")["args"]["classes"] == CLASSES
+    (row,) = succeed(SCRIPT, "--checkpoint run/last.pt --eval", tmp_path).json_lines()
+    assert row["count"] == rows(tmp_path / "run", "val")[-1]["count"]
+    (row,) = succeed(SCRIPT, f"--checkpoint run/last.pt --eval --data {shapes}", tmp_path).json_lines()
+    assert (row["top1"], row["count"]) == (1, 13)  # so the table's labels were the folders'
+
+
+def test_tiny_imagenets_layout(tmp_path):
+    write_classes(tmp_path / "data" / "train", 30)
+    lines = write_loose(tmp_path / "data" / "val" / "images", 9, 1)
+    (tmp_path / "val.txt").write_text("".join(f"{line}\t0\t0\t15\t15\n" for line in lines))
+    succeed(SCRIPT, f"--data data --labels val.txt {TINY} --steps 40", tmp_path)
+    row = rows(tmp_path / "run", "val")[-1]
+    assert (row["top1"], row["count"]) == (1, 9)
