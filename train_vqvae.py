@@ -7,6 +7,7 @@ the likelihood is a Gaussian with a learned scale. --data takes a named set, a f
 
     python train_vqvae.py
     torchrun --nproc_per_node=8 train_vqvae.py --data photos --image-size 128 --width 256 --depth 6 --steps 100000
+    python train_vqvae.py --data photos --patch 32 --noise 0.1 --downsample 2 --codes 1024
     python train_vqvae.py --checkpoint runs/train_vqvae/last.pt --encode photos --to codes.npz
 
 Shapes: B images, C channels, H x W pixels, h x w grid positions, N vectors of width D, K codes. Pixels are 0 to 1.
@@ -21,7 +22,7 @@ import os
 import re
 import zipfile
 import zlib
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -52,6 +53,8 @@ DEAD = 0.03  # a code that is used less than this share of the mean is revived
 STEPS = 2000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes
+FIXED_PATCHES = 16  # that evaluation cuts from each image under --patch
+TILE = 128  # the side of the squares of codes in which large pictures are worked on
 
 # ---- Model ----
 
@@ -86,10 +89,11 @@ class Quantizer(nn.Module):
     def nearest(self, latents: Tensor) -> Tensor:
         """The (N,) codes of (N, D) vectors, by |z - e|^2 = |e|^2 - 2 z.e + const."""
         norms = self.codebook.square().sum(1)
-        chunks = latents.split(2**26 // self.size)  # to bound memory
+        most = 2**26 if latents.is_cuda else 2**20  # distances at a time: to bound memory, or to stay in the cache
+        chunks = latents.split(max(most // self.size, 1))
         with torch.autocast(latents.device.type, enabled=False):
             distances = (norms.addmm(z, self.codebook.T, alpha=-2) for z in chunks)
-            return torch.cat([each.min(1).indices for each in distances])
+            return concatenate([each.min(1).indices for each in distances])
 
     def lookup(self, codes: Tensor) -> Tensor:
         """The (..., D) vectors that codes stand for."""
@@ -129,18 +133,18 @@ class Quantizer(nn.Module):
         """Learn from the (N, D) vectors of a whole global batch and their (N,) codes. Returns which codes were dead."""
         codebook = self.codebook
         usage = self.usage
-        errors = (latents - codebook[codes]).square().sum(1)
-        kept = DECAY * usage
-        usage[:] = kept.index_add(0, codes, torch.ones_like(errors), alpha=1 - DECAY)
+        errors = F.mse_loss(latents, codebook[codes], reduction="none").sum(1)
+        # Equations 6 to 8. The running sum is usage * code, and revival keeps the divisor away from zero.
+        usage.mul_(DECAY)
+        sums = usage[:, None] * codebook
+        usage.index_add_(0, codes, torch.ones_like(errors), alpha=1 - DECAY)
         if not codebook.requires_grad:
-            # Equations 6 to 8. The running sum is usage * code, and revival keeps the divisor away from zero.
-            sums = kept[:, None] * codebook
             sums.index_add_(0, codes, latents, alpha=1 - DECAY)
-            codebook[:] = sums / usage[:, None]
+            torch.div(sums, usage[:, None], out=codebook)
         # A dead code moves to a badly served vector; uniform draws would pile codes onto plain backgrounds.
         dead = usage < DEAD * usage.mean()
         candidates = latents[draw_in_proportion(errors, self.size)]
-        codebook[:] = candidates.where(dead[:, None], codebook)
+        torch.where(dead[:, None], candidates, codebook, out=codebook)
         usage.masked_fill_(dead, len(latents) / self.size)
         return dead
 
@@ -148,8 +152,13 @@ class Quantizer(nn.Module):
 def draw_in_proportion(weights: Tensor, count: int) -> Tensor:
     """Like torch.multinomial with replacement, but for any number of weights, which may all be zero."""
     edges = weights.double().cumsum(0)
-    draws = torch.rand(count, device=weights.device) * edges[-1]
+    draws = torch.rand(count, device=weights.device) * edges[-1:]
     return torch.searchsorted(edges[:-1], draws)
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    """Like torch.cat, but without the copy in the usual case of one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 class VQVAE(nn.Module):
@@ -176,8 +185,9 @@ class VQVAE(nn.Module):
         """The (B, h, w, D) vectors and their (B, h, w) codes. Images are padded to a multiple of the stride."""
         height, width = images.shape[2:]
         padding = (0, -width % self.stride, 0, -height % self.stride)
-        centred = F.pad(4 * images - 2, padding, "replicate")
-        latents = self.encoder(centred).movedim(1, 3).float()
+        if any(padding):
+            images = F.pad(images, padding, "replicate")
+        latents = self.encoder(4 * images - 2).movedim(1, 3).float()
         codes = self.quantizer.nearest(latents.flatten(0, 2))
         return latents, codes.view(latents.shape[:3])
 
@@ -212,10 +222,11 @@ def vq_loss(latents: Tensor, quantized: Tensor, beta: float) -> Tensor:
 def bound_terms(outputs: Tensor, targets: Tensor, log_scale: Tensor, code_nats: float) -> dict[str, Tensor]:
     """The ELBO in nats per pixel value. The KL of a one-hot posterior from a uniform prior is the code length."""
     log_scale = log_scale.flatten().clamp(min=-math.log(255))  # or a constant image would be worth infinite nats
-    mse = (outputs - targets).square().mean((0, 2, 3))  # (C,)
-    nats = mse / (2 * log_scale).exp() / 2 + log_scale
-    log_px = -nats.mean() - math.log(2 * math.pi) / 2
-    kl = torch.full_like(log_px, code_nats / targets[0].numel())
+    mse = F.mse_loss(outputs, targets, reduction="none").mean((0, 2, 3))  # (C,)
+    precision = torch.exp(-2 * log_scale)
+    nats = log_scale.add(mse * precision, alpha=0.5)
+    log_px = -math.log(2 * math.pi) / 2 - nats.mean()
+    kl = torch.tensor(code_nats / targets[0].numel())  # a constant, which can stay on the CPU
     pixels = outputs.detach().clamp(0, 1)  # what a user gets
     return {
         "elbo": log_px - kl,
@@ -240,7 +251,8 @@ def add_fixed_noise(inputs: Tensor, indices: Tensor, sigma: float) -> Tensor:
     if not sigma:
         return inputs
     generators = [common.generator("noise", index) for index in indices.tolist()]
-    noise = torch.stack([torch.randn(inputs.shape[1:], generator=each) for each in generators])
+    rows = len(inputs) // len(indices)  # an image may have several patches
+    noise = torch.cat([torch.randn(rows, *inputs.shape[1:], generator=each) for each in generators])
     return (inputs + sigma * noise.to(inputs)).clamp(0, 1)
 
 
@@ -249,12 +261,16 @@ def evaluate(model: VQVAE, images: "Images", clean: "Images", args: Namespace) -
     device = model.log_scale.device
     means = common.Means()
     counts = torch.zeros(model.quantizer.size, dtype=torch.long, device=device)  # of each code's uses
-    batches = own_batches(images)
-    pairs = load_pairs(images, clean, batches, args.workers, device)
+    if getattr(args, "patch", 0):
+        batches = list(common.shard(torch.arange(len(images)))[:, None])  # the patches of one image are a batch
+        pairs = Patches(images, clean, args.patch, FIXED_PATCHES).fixed(batches, args.workers, device)
+    else:
+        batches = own_batches(images)
+        pairs = load_pairs(images, clean, batches, args.workers, device)
     for indices, (inputs, targets) in zip(batches, pairs, strict=True):
         inputs = add_fixed_noise(inputs, indices, args.noise)
         terms, _, codes = model(inputs, targets)
-        means.add(len(inputs), **terms, input_mse=F.mse_loss(inputs, targets))
+        means.add(len(indices), **terms, input_mse=F.mse_loss(inputs, targets))
         counts += codes.flatten().bincount(minlength=len(counts))
     dist.all_reduce(counts)  # the mean of the ranks' own perplexities would be too low
     metrics = means.result()
@@ -266,25 +282,40 @@ def evaluate(model: VQVAE, images: "Images", clean: "Images", args: Namespace) -
 
 
 @torch.no_grad()
-def reconstruction_grid(model: VQVAE, images: "Images", clean: "Images", sigma: float) -> Tensor:
+def reconstruction_grid(model: VQVAE, images: "Images", clean: "Images", sigma: float, patch: int = 0) -> Tensor:
     """Three rows: what the encoder saw, the target, and the reconstruction."""
+    device = model.log_scale.device
     indices = images.spaced(12)
-    inputs, targets = next(load_pairs(images, clean, [indices], 0, model.log_scale.device))
+    if patch:
+        pairs = Patches(images, clean, patch, 1).fixed(indices, 0, device)
+        inputs, targets = map(torch.cat, zip(*pairs, strict=True))
+    else:
+        inputs, targets = next(load_pairs(images, clean, [indices], 0, device))
     inputs = add_fixed_noise(inputs, indices, sigma)
     _, codes = model.encode(inputs)
     outputs = model.decode(model.quantizer.lookup(codes), inputs.shape[2:])
     return torchvision.utils.make_grid(torch.cat([inputs, targets, outputs]), len(indices))
 
 
-def validate(model: VQVAE, data: "Splits", clean: "Splits", run: common.RunFolder) -> None:
-    """Draw a picture, log a val row, and keep the best weights."""
-    model = unsharded(model, run.args)
+def validate(model: VQVAE, data: "Splits", clean: "Splits", run: common.RunFolder) -> dict[str, float]:
+    """Draw a picture, log a val row, and keep the best weights. Returns the row's metrics, if there is a val."""
+    args = run.args
+    model = unsharded(model, args)
     split = "val" if "val" in data else "train"
-    run.picture("reconstructions", reconstruction_grid(model, data[split], clean[split], run.args.noise))
-    if split == "val":
-        is_best = run.log_val(evaluate(model, data[split], clean[split], run.args))
-        if is_best:
-            run.save("best.pt")
+    run.picture("reconstructions", reconstruction_grid(model, data[split], clean[split], args.noise, args.patch))
+    if split != "val":
+        return {}
+    metrics = evaluate(model, data[split], clean[split], args)
+    is_best = run.log_val(metrics)
+    if is_best:
+        run.save("best.pt")
+    return metrics
+
+
+def warn_if_worse(metrics: dict[str, float]) -> None:
+    if metrics["mse"] > metrics["input_mse"]:
+        problem = f"the output is worse than the input (mse {metrics['mse']:.2g} against {metrics['input_mse']:.2g})"
+        common.remark(f"warning: {problem}: try a lower --downsample, more --steps, or --patch for photographs")
 
 
 # ---- Training ----
@@ -310,9 +341,14 @@ def initialize(model: VQVAE, images: "Images", args: Namespace) -> None:
             return
         if args.freeze:
             raise UserError(f"--freeze needs all of the encoder and codebook of {args.init}: give its sizes, too")
+    device = model.log_scale.device
     chosen = torch.randperm(len(images))[: images.batch_size]
-    pixels = images[chosen].to(model.log_scale.device)
-    latents, _ = model.encode(pixels / 255)
+    if args.patch:
+        pairs = Patches(images, images, args.patch, FIXED_PATCHES).fixed(chosen[::FIXED_PATCHES], 0, device)
+        pixels = torch.cat([inputs for inputs, _ in pairs])
+    else:
+        pixels = images[chosen].to(device) / 255
+    latents, _ = model.encode(pixels)
     latents = latents.flatten(0, 2)
     chosen = torch.randperm(len(latents))[: max(8192, model.quantizer.size)]
     model.quantizer.initialize(latents[chosen])
@@ -334,7 +370,9 @@ def build_adamw(model: VQVAE, args: Namespace) -> Optimizer:
             kernels.append(weight)
         else:
             biases.append(weight)
-    groups: Any = [{"params": kernels, "weight_decay": args.weight_decay}, {"params": biases}, {"params": whole}]
+    undecayed = [biases, whole] if args.shard == "fsdp" else [biases + whole]
+    groups: Any = [{"params": kernels, "weight_decay": args.weight_decay}]
+    groups += [{"params": weights} for weights in undecayed]
     options: Any = {"lr": args.lr, "betas": (0.9, 0.95), "weight_decay": 0, "fused": True}
     if args.shard == "zero":
         return ZeroRedundancyOptimizer(groups, torch.optim.AdamW, **options)
@@ -373,11 +411,16 @@ def train(args: Namespace, device: torch.device) -> None:
     run.resume(model=model, optimizer=Moments(live, optimizer), scaler=scaler, **parts)
     if run.step == 0:
         initialize(live, data["train"], args)
+    metrics = {}  # of the latest evaluation
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
-        validate(model, data, clean, run)
+        metrics = validate(model, data, clean, run)
 
     steps = range(run.step + 1, args.steps + 1)
-    batches = load_pairs(data["train"], clean["train"], batch_order(data["train"], steps, args), args.workers, device)
+    if args.patch:
+        batches = Patches(data["train"], clean["train"], args.patch, args.patches_per_image).random(steps, args, device)
+    else:
+        order = batch_order(data["train"], steps, args)
+        batches = load_pairs(data["train"], clean["train"], order, args.workers, device)
     revived = torch.zeros(live.quantizer.size, dtype=torch.bool, device=device)
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
@@ -410,7 +453,8 @@ def train(args: Namespace, device: torch.device) -> None:
         scaler.step(optimizer)
         scaler.update()
         if not args.freeze:
-            revived = live.quantizer.learn(torch.cat(step_latents), torch.cat(step_codes), args.batch_size, optimizer)
+            latents = concatenate(step_latents)
+            revived = live.quantizer.learn(latents, concatenate(step_codes), args.batch_size, optimizer)
         if args.swa:
             average_weights(model, live, revived, run)
         run.means.add(len(inputs), grad_norm=grad_norm, revived=revived.sum())
@@ -428,11 +472,13 @@ def train(args: Namespace, device: torch.device) -> None:
             common.exit_stopped(step)
         if validating:
             run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
-            validate(model, data, clean, run)
+            metrics = validate(model, data, clean, run)
 
     if "test" in data:
         metrics = evaluate(unsharded(model, args), data["test"], clean["test"], args)
         run.log_row("test", metrics)
+    if args.noise or args.targets:
+        warn_if_worse(metrics or evaluate(unsharded(model, args), data["train"], clean["train"], args))
     run.finish("--reconstruct IMAGES --to FOLDER")  # saves last.pt as finished
 
 
@@ -603,9 +649,13 @@ def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor
 def encode(model: VQVAE, path: Path, args: Namespace) -> tuple[np.ndarray, list[str]]:
     """The (images, h, w) codes of an image, a folder or an array file, and the images' names."""
     images = open_inputs(path, args)
-    batches = load(images, images.in_order(), args.workers, model.log_scale.device)
-    codes = [model.encode(pixels / 255)[1].int().cpu() for pixels in batches]
-    return torch.cat(codes).numpy(), images.names
+
+    def codes_of(pixels: Tensor) -> Tensor:
+        _, codes = model.encode(pixels / 255)
+        return codes.int().cpu()
+
+    batches = map_batches(codes_of, images, args.workers, model.log_scale.device)
+    return torch.cat(list(batches)).numpy(), images.names
 
 
 def read_codes(file: Path, args: Namespace, size: int = 0) -> tuple[np.ndarray, list[str]]:
@@ -616,23 +666,35 @@ def read_codes(file: Path, args: Namespace, size: int = 0) -> tuple[np.ndarray, 
     if codes.dtype.kind not in "iu" or codes.shape[1:] != (h, w) or not np.isin(codes, range(size)).all():
         found = ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in arrays.items())
         raise UserError(f"{file} needs `codes`, N x {h} x {w} integers below {size}; it has {found}")
-    names = arrays.get("files", np.arange(len(codes))).ravel().astype(str).tolist()
+    return codes, read_file_names(arrays, len(codes), file)
+
+
+def read_file_names(arrays: dict[str, np.ndarray], count: int, file: Path) -> list[str]:
+    names = arrays.get("files", np.arange(count)).ravel().astype(str).tolist()
     escapes = any(path.is_absolute() or ".." in path.parts for path in map(Path, names))
-    if escapes or len(names) != len(codes):
+    if escapes or len(names) != count:
         raise UserError(f"`files` in {file} must hold one relative name for each grid of codes: mend or remove it")
-    return codes, names
+    return names
 
 
 @torch.no_grad()
 def use(model: VQVAE, args: Namespace) -> None:
     source = Path(args.encode or args.decode or args.reconstruct)
+    if is_native(args):
+        return use_native(model, source, args)
     size = model.quantizer.size
     codes, names = read_codes(source, args, size) if args.decode else encode(model, source, args)
     if args.encode:
         write_arrays(Path(args.to or "codes.npz"), source, args.use, codes=codes, files=names, codebook_size=size)
         return
-    grids = torch.tensor(codes.astype(int), device=model.log_scale.device).split(1)
-    pictures = (model.decode(model.quantizer.lookup(grid), image_shape(args)[1:])[0] for grid in grids)
+    own = ((grid, image_shape(args)[1:]) for grid in codes[RANK::WORLD])
+    write_decoded(model, own, source, names, args)
+
+
+def write_decoded(model: VQVAE, own: Iterable[tuple], source: Path, names: list[str], args: Namespace) -> None:
+    """`own` has the codes and the size of each of this rank's pictures."""
+    decoded = (decode_in_tiles(model, grid, size) for grid, size in own)
+    pictures = (torch.from_numpy(pixels) / 255 for pixels in common.in_turn(decoded, len(names)))
     write_pictures(Path(args.to or "reconstructions"), source, names, pictures, args.use)
 
 
@@ -670,6 +732,178 @@ def write_pictures(
         with common.whole_file(file) as stream:
             common.to_image(picture).save(stream, "png", pnginfo=notes)
     common.remark(f"wrote {len(files)} pictures to {folder}")
+
+
+# ---- Pictures at their own size (--native) ----
+# Each tile is given all the surroundings that its convolutions can see, so the result is that of the whole picture.
+
+
+def reach(network: nn.Module) -> int:
+    """How many grid positions an output can see to each side."""
+    return sum(layer.kernel_size[0] // 2 for layer in network.modules() if isinstance(layer, nn.Conv2d))
+
+
+def tiles(shape: Iterable[int], margin: int) -> Iterator[tuple[tuple, tuple, tuple]]:
+    """Cut up a grid. Each tile is three indices: its square, a window with the margin, and the square within that."""
+    height, width = shape
+    for top, left in itertools.product(range(0, height, TILE), range(0, width, TILE)):
+        above = min(top, margin)
+        before = min(left, margin)
+        square = np.s_[..., top : top + TILE, left : left + TILE]
+        window = np.s_[..., top - above : top + TILE + margin, left - before : left + TILE + margin]
+        core = np.s_[..., above : above + TILE, before : before + TILE]
+        yield square, window, core
+
+
+def scaled(index: tuple, factor: int) -> tuple:
+    """Where a part of the grid lies among the pixels."""
+    return ..., *(slice(factor * part.start, factor * part.stop) for part in index[1:])
+
+
+@torch.no_grad()
+def encode_in_tiles(model: VQVAE, pixels: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The (h, w) codes and the size of (C, H, W) uint8 pixels."""
+    size = pixels.shape[1:]
+    grid = np.empty([math.ceil(side / model.stride) for side in size], np.int32)
+    for square, window, core in tiles(grid.shape, reach(model.encoder)):
+        tile = torch.tensor(pixels[scaled(window, model.stride)], device=model.log_scale.device)
+        _, codes = model.encode(tile[None] / 255)
+        grid[square] = codes[0][core].cpu()
+    return grid, size
+
+
+@torch.no_grad()
+def decode_in_tiles(model: VQVAE, grid: np.ndarray, size: Iterable[int]) -> np.ndarray:
+    """The (C, H, W) uint8 pixels of (h, w) codes."""
+    stride = model.stride
+    pixels = np.empty((len(model.log_scale), *np.multiply(grid.shape, stride)), np.uint8)
+    for square, window, core in tiles(grid.shape, reach(model.decoder)):
+        codes = torch.tensor(grid[window].astype(int), device=model.log_scale.device)
+        vectors = model.quantizer.lookup(codes[None])
+        tile = model.decode(vectors, [stride * side for side in codes.shape])[0]
+        pixels[scaled(square, stride)] = tile[scaled(core, stride)].clamp(0, 1).mul(255).round().cpu()
+    height, width = size
+    return pixels[:, :height, :width]
+
+
+def is_native(args: Namespace) -> bool:
+    if args.decode:
+        return "sizes" in read_arrays(Path(args.decode))
+    if args.native is None:
+        return args.image_size == args.patch  # trained on patches, and not asked for another size
+    return args.native
+
+
+def read_native_codes(file: Path, model: VQVAE) -> tuple[list[tuple], list[str]]:
+    """The grid and the size of each picture, and their names."""
+    arrays = read_arrays(file)
+    codes = arrays.get("codes", np.zeros(0))
+    sizes = arrays["sizes"]
+    if sizes.dtype.kind not in "iu" or sizes.shape[1:] != (2,) or not sizes.size or sizes.min() < 1:
+        raise UserError(f"`sizes` in {file} must hold the height and the width of each picture: mend or remove it")
+    shapes = np.ceil(sizes / model.stride).astype(int)
+    ends = shapes.prod(1).cumsum()
+    fits = codes.size == ends[-1] and (codes.ndim == 1 or all(codes.shape[1:] == tuple(each) for each in shapes))
+    if codes.dtype.kind not in "iu" or not fits or codes.min() < 0 or codes.max() >= model.quantizer.size:
+        needed = f"an integer below {model.quantizer.size} for each {model.stride} x {model.stride} pixels of `sizes`"
+        raise UserError(f"`codes` in {file} must hold {needed}: give the checkpoint that encoded it")
+    grids = map(np.reshape, np.split(codes.ravel(), ends[:-1]), shapes)
+    return list(zip(grids, sizes, strict=True)), read_file_names(arrays, len(sizes), file)
+
+
+def use_native(model: VQVAE, source: Path, args: Namespace) -> None:
+    if args.decode:
+        encoded, names = read_native_codes(source, model)
+        return write_decoded(model, encoded[RANK::WORLD], source, names, args)
+    images = open_inputs(source, args, resized=False)
+    names = images.names
+    own = (encode_in_tiles(model, own_pixels(images, index)) for index in range(RANK, len(images), WORLD))
+    if args.reconstruct:
+        return write_decoded(model, own, source, names, args)
+    grids, sizes = zip(*common.in_turn(own, len(names)), strict=True)
+    codes = np.concatenate(grids, axis=None)  # flat, since grids of unlike shapes cannot be stacked
+    if len(set(sizes)) == 1:
+        codes = codes.reshape(-1, *grids[0].shape)
+    arrays = {"codes": codes, "files": names, "sizes": sizes, "codebook_size": model.quantizer.size}
+    write_arrays(Path(args.to or "codes.npz"), source, args.use, **arrays)
+
+
+# ---- Patches (--patch) ----
+
+
+def own_pixels(images: "Images", index: int) -> np.ndarray:
+    """An image's (C, H, W) uint8 pixels at its own size."""
+    picture = images.picture(index, 2**31)  # asking for more than there is, so that nothing is scaled down
+    if images.shape[0] == 1:
+        return np.asarray(picture.convert("L"))[None]
+    return np.asarray(picture).transpose(2, 0, 1)
+
+
+@dataclass
+class Patches(Dataset):
+    """Squares at the images' own resolution. Decoding a photograph is slow, so `count` are cut each time."""
+
+    images: "Images"
+    clean: "Images"
+    side: int
+    count: int
+
+    def __getitem__(self, job: tuple[int, int]) -> Tensor:
+        """(count, S, C, side, side) uint8. S is 2 for an image and its target, or 1 if it is its own."""
+        index, seed = job
+        sources = [self.images] if self.clean is self.images else [self.images, self.clean]
+        pictures = [own_pixels(source, index) for source in sources]
+        if pictures[0].shape != pictures[-1].shape:
+            raise UserError(f"{self.images.keys[index]} and its partner in --targets differ in size: make them alike")
+        side = self.side
+        _, height, width = pictures[0].shape
+        if min(height, width) < side:
+            padding = [(0, 0), (0, max(side - height, 0)), (0, max(side - width, 0))]
+            pictures = [np.pad(picture, padding, "symmetric") for picture in pictures]
+        places = np.subtract(pictures[0].shape[1:], side - 1)  # for a patch's corner, down and across
+        corners = np.random.RandomState(seed).randint(places, size=(self.count, 2))
+        patches = []
+        for top, left in corners:
+            patches.append([picture[:, top : top + side, left : left + side] for picture in pictures])
+        return torch.from_numpy(np.array(patches))
+
+    def fixed(self, indices: Iterable[Tensor], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """The inputs and the targets of each of these images, always from the same places."""
+        jobs = [(index, common.hash32("patches", index)) for index in map(int, indices)]
+        return map(split_pair, load(self, jobs, workers, device))
+
+    def random(self, steps: range, args: Namespace, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's inputs and targets at each step. A row of the batch stays with one image for `count` steps."""
+        jobs = (job for step in steps for job in self.new_images(step, steps.start, args).values())
+        loaded = load(self, jobs, args.workers, device)
+        rows = {}
+        for step in steps:
+            for row in self.new_images(step, steps.start, args):
+                rows[row] = next(loaded)
+            yield split_pair(torch.stack([patches[step % self.count] for patches in rows.values()]))
+
+    def new_images(self, step: int, first_step: int, args: Namespace) -> dict[int, tuple[int, int]]:
+        """The index and the seed for each of this rank's rows that takes a new image at a step."""
+        jobs = {}
+        for own_row, row in enumerate(range(RANK, args.batch_size, WORLD)):
+            lead = row * self.count // args.batch_size  # the rows change in turn, so that decoding is spread evenly
+            turn, age = divmod(step - 1 + lead, self.count)
+            if age == 0 or step == first_step:
+                indices = common.batch_indices(len(self.images), args.batch_size, args.seed, turn + 1)
+                jobs[row] = int(indices[own_row]), common.hash32(args.seed, "patches", turn, row)
+        return jobs
+
+
+def split_pair(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """The inputs and the targets, from 0 to 1, of (B, S, C, H, W) uint8 patches."""
+    pixels = patches / 255
+    return pixels[:, 0], pixels[:, -1]
+
+
+def patches_per_image(images: "Images", side: int) -> int:
+    """Enough for a sixteenth of an average image's pixels: a CPU takes longer to train on those than to decode it."""
+    areas = [math.prod(picture.size) for picture in images.pictures(images.spaced(8), 2**31)]
+    return max(8, sum(areas) // (16 * side**2 * len(areas)))
 
 
 # ---- Clean targets (--targets) ----
@@ -735,6 +969,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add(
+        "--patch", type=number(int, 0, 2**16), default=0, help="side of patches cut at full resolution; 0: scale images"
+    )
+    add("--patches-per-image", type=size, help="cut each time that one is decoded; None: by its size, at least 8")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
     add("--lr", type=amount, default=4e-3, help="peak learning rate")
@@ -783,6 +1021,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--encode", metavar="PATH", help="write the codes of an image, a folder or an array file to a .npz")
     add("--decode", metavar="CODES", help="write the pictures of such a .npz")
     add("--reconstruct", metavar="PATH", help="encode and decode")
+    uses.add_argument("--native", action=BooleanOptionalAction, help="keep each image's size; None: if it had --patch")
     uses.add_argument("--to", metavar="PATH", help="where to write; None: codes.npz, or the folder reconstructions")
     return common.settle(parser, argv, experiment, __file__, ["eval", "encode", "decode", "reconstruct"])
 
@@ -803,15 +1042,22 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", "S
         raise UserError("--offload moves the slices of FSDP: add --shard fsdp")
     if args.shard == "fsdp" and args.precision == "fp16":
         raise UserError("the loss scaler of --precision fp16 does not work with --shard fsdp: use bf16")
+    if args.patches_per_image and not args.patch:
+        raise UserError("--patches-per-image is for a run on patches: add --patch")
+    if args.patch and args.image_size not in (None, args.patch):
+        raise UserError(f"--patch {args.patch} is not the run's --image-size {args.image_size}: change or drop one")
+    args.image_size = args.patch or args.image_size
     data = open_data(args, device)  # sets args.channels and args.image_size
-    args.steps = run_length(args, len(data["train"]))
+    if args.patch and not args.patches_per_image:
+        args.patches_per_image = patches_per_image(data["train"], args.patch)
+    args.steps = run_length(args, len(data["train"]) * (args.patches_per_image or 1))
     if args.swa > args.steps:
         raise UserError(f"--swa {args.swa} starts after the last step, {args.steps}: lower it, or raise --steps")
     return data, open_targets(args, data, device)
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> VQVAE:
+    """The trained model, in eval mode, for use from Python. It needs no process group, and takes pixels from 0 to 1."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
@@ -823,6 +1069,8 @@ def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
+        if args.native and (args.eval or not args.use):
+            raise UserError("--native is for --encode and --reconstruct: to train or evaluate unscaled, give --patch")
         if not args.use:
             return train(args, device)
         checkpoint = common.load_checkpoint(args.checkpoint, args.script)
@@ -834,7 +1082,7 @@ def main(argv: list[str] | None = None) -> None:
             split = scored_split(data)
             metrics = evaluate(model, data[split], clean[split], args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0:
+        else:
             use(model, args)
 
 
@@ -946,14 +1194,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -1017,15 +1269,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -1053,7 +1307,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -1064,7 +1318,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1160,7 +1421,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
@@ -1231,7 +1492,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)
@@ -1246,16 +1507,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:
