@@ -1,0 +1,71 @@
+"""The VQ-VAE at a photograph's own size: its denoising against a Gaussian blur, and the cost of decoding for --patch.
+
+python tests/benchmarks/photographs.py --checkpoint runs/denoise/last.pt --unseen flowers/test
+python tests/benchmarks/photographs.py --large photos --patch 32
+"""
+
+import argparse
+import math
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.transforms.functional import gaussian_blur
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+import train_vqvae as vq
+
+
+def denoising(checkpoint, folder, sigma=0.1):
+    """PSNR over all pixels of whole photographs. The blur's width is chosen on these same photographs."""
+    model, images = vq.load_model(checkpoint), vq.list_images(folder)
+    images.shape = (3, 0, 0)
+    errors, values = defaultdict(float), 0
+    for index in range(len(images)):
+        clean = torch.tensor(vq.own_pixels(images, index)) / 255
+        pixels = vq.add_fixed_noise(clean[None], torch.tensor([index]), sigma)[0].mul(255).round().byte()
+        outputs = {"input": pixels / 255}
+        for width in (0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.4):
+            outputs[f"blur {width}"] = gaussian_blur(pixels / 255, [9, 9], [width, width])
+        outputs["model"] = torch.tensor(vq.decode_in_tiles(model, *vq.encode_in_tiles(model, pixels.numpy()))) / 255
+        for name, output in outputs.items():
+            errors[name] += (output - clean).square().sum().item()
+        values += clean.numel()
+    for name, error in errors.items():
+        print(f"{name}: {-10 * math.log10(error / values):.2f} dB")
+
+
+def decoding(folder, side, batch_size=64):
+    """CPU time of decoding and cutting for a step, beside the default network's forward and backward pass."""
+    images = vq.list_images(folder)
+    images.shape = (3, side, side)
+    patches = vq.Patches(images, images, side, vq.patches_per_image(images, side))
+    start = time.process_time()
+    for index in range(len(images)):
+        patches[index, 0]
+    seconds = (time.process_time() - start) / len(images)
+    model = vq.build_model(argparse.Namespace(**vars(vq.parse_args([])), channels=3), torch.device("cpu"))
+    batch, passes = torch.rand(batch_size, 3, side, side), []
+    for _ in range(10):
+        start = time.process_time()
+        model(batch, batch)[0]["loss"].backward()
+        passes.append(time.process_time() - start)
+    print(f"{1000 * seconds:.0f} ms an image, for {patches.count} patches")
+    print(f"a step: {1000 * seconds * batch_size / patches.count:.0f} ms, network {1000 * np.median(passes):.0f} ms")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--checkpoint", help="a denoiser")
+    parser.add_argument("--unseen", type=Path, help="clean photographs that it was not trained on")
+    parser.add_argument("--large", type=Path, help="a few large photographs")
+    parser.add_argument("--patch", type=int, default=32)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    if args.unseen:
+        denoising(args.checkpoint, args.unseen)
+    if args.large:
+        decoding(args.large, args.patch)
