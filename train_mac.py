@@ -161,7 +161,7 @@ class Predictor(nn.Module):
         log_mass = log_mass + F.logsigmoid(half_bin - errors) * has_lower_edge
         width_factor = -torch.expm1(-2 * half_bin)
         log_mass = log_mass + width_factor.log() * (has_lower_edge & has_upper_edge)
-        return logits.logsumexp(0) - (logits + log_mass).logsumexp(0)
+        return -(logits.log_softmax(0) + log_mass).logsumexp(0)
 
 
 def to_levels(pixels: Tensor, args: Namespace) -> Tensor:
@@ -612,27 +612,38 @@ def open_named(path: Path, args: Namespace) -> tuple["Images", list[str]]:
 @torch.no_grad()
 def score(model: Predictor, path: Path, args: Namespace) -> None:
     images, names = open_named(path, args)
-    for index, name in enumerate(names):
+
+    def bits_per_dimension(index: int) -> float:
         common.seed_step(args.seed, 0)  # a random order is the same for all images
         pixels = images[torch.tensor([index])].to(model.position.device)
         values = to_levels(pixels, args)
         chain = places(args.order, model.shape[2], torch.rand(values.shape)).to(values.device)
         nats = exact_nats(model, values[0], chain[0]).item()
-        common.print_row(file=name, bpd=nats / (values.numel() * math.log(2)))
+        return nats / (values.numel() * math.log(2))
+
+    own = map(bits_per_dimension, range(RANK, len(names), WORLD))
+    for name, bpd in zip(names, common.in_turn(own, len(names)), strict=True):
+        common.print_row(file=name, bpd=bpd)
 
 
 def inpaint(model: Predictor, images: "Images", hidden: Tensor, args: Namespace) -> Iterator[Tensor]:
     """Each image with its (N,) hidden variables drawn: (C, H, W) codes, or pixels from 0 to 1."""
     device = model.position.device
     visible = ~hidden.to(device)
-    for indices in torch.arange(len(images)).split(32):
+
+    def fill_batch(indices: Tensor) -> Tensor:
+        common.seed_step(args.seed, "use", int(indices[0]))  # the draws must not depend on which rank makes them
         pixels = images[indices].to(device)
         values = to_levels(pixels, args)
         label = f"images {indices[0] + 1} to {indices[-1] + 1} of {len(images)}"
         filled = fill(model, values, visible.expand_as(values), args.order, args.per_pass, label)
         if not args.codes:  # visible pixels come from the input itself, which fewer levels would round
             filled = torch.where(visible, pixels.flatten(1) / 255, filled / (args.levels - 1))
-        yield from filled.unflatten(1, model.shape).cpu()
+        return filled.unflatten(1, model.shape).cpu()
+
+    batches = torch.arange(len(images)).split(32)
+    for batch in common.in_turn(map(fill_batch, batches[RANK::WORLD]), len(batches)):
+        yield from batch
 
 
 def use(model: Predictor, args: Namespace) -> None:
@@ -843,8 +854,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Predictor:
+    """The trained model, in eval mode. It takes (B, N) levels and their mask; see its `nats`, and `fill`."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
@@ -866,9 +877,9 @@ def main(argv: list[str] | None = None) -> None:
             split = scored_split(data)
             metrics = evaluate(model, data[split], args, args.queries)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0 and args.score:
+        elif args.score:
             score(model, Path(args.score), args)
-        elif RANK == 0:
+        else:
             use(model, args)
 
 
@@ -980,14 +991,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -1051,15 +1066,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -1087,7 +1104,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -1098,7 +1115,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1194,7 +1218,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
@@ -1265,7 +1289,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)
@@ -1280,16 +1304,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:

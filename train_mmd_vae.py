@@ -236,7 +236,9 @@ def kernel_matrix(a: Tensor, b: Tensor, kernel: str) -> Tensor:
     squares = squares.clamp(min=0) / (2 * a.shape[1])
     if kernel == "rbf":
         return (-squares).exp()
-    return torch.stack([c / (c + squares) for c in (0.1, 0.2, 0.5, 1, 2, 5, 10)]).sum(0)
+    widths = torch.tensor([0.1, 0.2, 0.5, 1, 2, 5, 10], dtype=a.dtype).view(-1, 1, 1)
+    widths = widths.to(a.device, non_blocking=True)
+    return (widths / (widths + squares)).sum(0)
 
 
 def off_diagonal_mean(matrix: Tensor) -> Tensor:
@@ -584,6 +586,7 @@ def latents_to_sample(checkpoint: dict[str, Any], args: Namespace) -> Tensor:
 
 @torch.no_grad()
 def use(model: VAE, checkpoint: dict[str, Any], args: Namespace) -> None:
+    device = model.log_scale.device
     source = Path(args.embed or args.reconstruct or args.checkpoint)
     if args.sample:
         to = Path(args.to or "samples")
@@ -594,12 +597,19 @@ def use(model: VAE, checkpoint: dict[str, Any], args: Namespace) -> None:
     else:
         to = Path(args.to or ("embeddings.npz" if args.embed else "reconstructions"))
         images = open_inputs(source, args)
-        latents, _ = posteriors(model, images, len(images), args)
+        means = map_batches(lambda pixels: model.encode(pixels / 255)[0].cpu(), images, args.workers, device)
+        latents = torch.cat(list(means))
         names = images.names
     if args.embed:
-        write_arrays(to, source, args.use, embeddings=latents.float().numpy(), files=names)
+        write_arrays(to, source, args.use, embeddings=latents.numpy(), files=names)
         return
-    batches = (model.generate(batch.to(model.log_scale)) for batch in latents.split(64))
+
+    def generate(start: int) -> Tensor:
+        common.seed_step(args.seed, "use", start)  # a PixelCNN's draws must not depend on which rank makes them
+        return model.generate(latents[start : start + 64].to(model.log_scale)).cpu()
+
+    starts = range(0, len(latents), 64)
+    batches = common.in_turn(map(generate, starts[RANK::WORLD]), len(starts))
     write_pictures(to, source, names, itertools.chain.from_iterable(batches), args.use)
 
 
@@ -734,8 +744,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> VAE:
+    """The trained model, in eval mode. Its `encode` takes pixels from 0 to 1, and `generate` gives them."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
@@ -757,7 +767,7 @@ def main(argv: list[str] | None = None) -> None:
             split = scored_split(data)
             metrics = evaluate(model, data[split], args, thorough=True)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0:
+        else:
             use(model, checkpoint, args)
 
 
@@ -869,14 +879,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -940,15 +954,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -976,7 +992,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -987,7 +1003,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1083,7 +1106,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
@@ -1154,7 +1177,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)
@@ -1169,16 +1192,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:

@@ -127,7 +127,8 @@ class Locator(nn.Module):
         if state is not None:
             features = features * (1 + self.attend(state)[:, None])
         outputs = self.propose(features).float()
-        return outputs[..., 0], outputs[..., 1:].tanh()
+        scores, shifts = outputs.split([1, 2], 2)
+        return scores.squeeze(2), shifts.tanh()
 
     def remember(self, features: Tensor, place: Tensor, state: Tensor | None) -> Tensor:
         """The next state, from the reader's features of a crop and its (B, 2) place, from -1 to 1."""
@@ -156,8 +157,9 @@ class Saccader(nn.Module):
     def windows(self, proxy: Tensor) -> tuple[Tensor, Tensor]:
         """The (N, 2) centres of all windows, a proxy pixel apart, and the (B, N) prior logits: their brightness."""
         brightness = F.avg_pool2d(proxy.mean(1), self.cells, stride=1)
-        rows, columns = (torch.arange(side, device=proxy.device) for side in brightness.shape[1:])
+        rows, columns = (torch.arange(side) for side in brightness.shape[1:])
         centres = torch.cartesian_prod(rows, columns) * self.shrink + self.window / 2
+        centres = centres.to(proxy.device, non_blocking=True)
         brightness = brightness.flatten(1)
         least, most = brightness.aminmax(dim=1, keepdim=True)
         return centres, self.prior * (brightness - least) / (most - least + 1e-6)
@@ -195,10 +197,12 @@ class Saccader(nn.Module):
             crops = crop(images, centres[:, 0], self.window)
             features.append(self.reader(crops))
             path = torch.cat([path, centres.detach()], 1)
+            if turn + 1 == self.fixations:
+                break
 
             # Prepare to look elsewhere.
             prior = prior - 100 * near(grid, centres, APART * self.window)  # finite, in case no other window is left
-            if self.locator and turn + 1 < self.fixations:
+            if self.locator:
                 place = 2 * path[:, -1] / max(images.shape[2:]) - 1
                 state = self.locator.remember(features[-1].detach(), place, state)
         logits = self.head(torch.stack(features).mean(0))
@@ -491,8 +495,9 @@ def use(model: Saccader, path: Path, args: Namespace) -> None:
     images = open_inputs(path, args)
     names = images.names
     size = torch.tensor(images.shape[1:])
-    batches = images.in_order()
-    for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
+
+    def rows_of(indices: Tensor, pixels: Tensor) -> list[dict]:
+        rows = []
         batch_logits, fixations, _, _ = model(pixels / 255)
         for index, logits, centres in zip(indices.tolist(), batch_logits.cpu(), fixations.cpu(), strict=True):
             named = decide(logits[None], args.objects)[0]
@@ -506,7 +511,16 @@ def use(model: Saccader, path: Path, args: Namespace) -> None:
             picture = images.picture(index, 2**16)
             own_size = torch.tensor([picture.height, picture.width])
             places = own_size / 2 + (centres - size / 2) * (own_size / size).min()
-            common.print_row(**row, fixations=places.flip(1).round().long().tolist())
+            row["fixations"] = places.flip(1).round().long().tolist()
+            rows.append(row)
+        return rows
+
+    batches = images.in_order()
+    own = batches[RANK::WORLD]
+    own_rows = map(rows_of, own, load(images, own, args.workers, device))
+    for rows in common.in_turn(own_rows, len(batches)):
+        for row in rows:
+            common.print_row(**row)
 
 
 # ---- Scenes and their batches ----
@@ -550,7 +564,7 @@ def labelled_batches(
         centres = None
         if args.scenes:
             items = inputs.unflatten(0, (-1, 4))
-            inputs, centres = make_scenes(items, draws[..., :3].to(device, non_blocking=True), args)
+            inputs, centres = make_scenes(items, draws[..., :3], args)
         yield inputs, labels, centres
 
 
@@ -564,14 +578,14 @@ def make_scenes(items: Tensor, draws: Tensor, args: Namespace) -> tuple[Tensor, 
     side = args.window
     cell = args.shrink  # the side of a pixel of the proxy
     half = args.image_size // 2
-    quadrants = draws[..., 0].argsort(1)
+    quadrants = draws[..., 0].argsort(1)  # places and markers are small, so the CPU works them out
     corners = (draws[..., 1:] * (half - side)).long()  # (B, 4, 2)
     corners += half * torch.stack([quadrants // 2, quadrants % 2], 2)
 
-    rows = torch.arange(side, device=items.device)[:, None].expand(side, side)
+    rows = torch.arange(side)[:, None].expand(side, side)
     bright_top = torch.where(rows < side / 2, 0.4, 0.15)
     markers = torch.stack([bright_top if item < args.objects else bright_top.T for item in range(4)])
-    markers = markers.expand(len(items), -1, -1, -1)
+    markers = markers.to(items.device, non_blocking=True).expand(len(items), -1, -1, -1)
     layers = torch.cat([markers[..., None], items.movedim(2, 4)], 4)  # (B, 4, side, side, 1 + C)
 
     # Work on tiles that line up with the proxy's pixels, so that the cost does not grow with the scene.
@@ -583,14 +597,16 @@ def make_scenes(items: Tensor, draws: Tensor, args: Namespace) -> tuple[Tensor, 
     tiles = 0.3 + marker + 0.3 * detail
     tiles = tiles.view(len(items), 4, side + cell, side + cell, -1)
     scenes = paste(tiles, corners - offsets, args.image_size, 0.3)
-    return scenes.movedim(3, 1), corners[:, : args.objects] + side / 2
+    centres = corners[:, : args.objects] + side / 2
+    return scenes.movedim(3, 1), centres.to(items.device, non_blocking=True)
 
 
 def paste(tiles: Tensor, corners: Tensor, side: int, background: float) -> Tensor:
     """(B, side, side, C) canvases with the (B, M, s, s, C) tiles at their (B, M, 2) corners."""
     count, _, size, _, channels = tiles.shape
     canvas = tiles.new_full((count, side, side, channels), background)
-    rows, columns = (corners[..., None] + torch.arange(size, device=tiles.device)).unbind(2)  # each (B, M, s)
+    places = corners[..., None] + torch.arange(size, device=corners.device)
+    rows, columns = places.to(tiles.device, non_blocking=True).unbind(2)  # each (B, M, s)
     batch = torch.arange(count, device=tiles.device)[:, None, None, None]
     canvas[batch, rows[..., :, None], columns[..., None, :]] = tiles
     return canvas
@@ -770,8 +786,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The trained model, in eval mode, for use from Python. It needs no process group."""
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Saccader:
+    """The trained model, in eval mode. Called on pixels from 0 to 1, its first results are logits and fixations."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
         model = build_model(args, torch.device(device))
@@ -793,7 +809,7 @@ def main(argv: list[str] | None = None) -> None:
             split = scored_split(data)
             metrics = evaluate(model, data[split], args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
-        elif RANK == 0:
+        else:
             use(model, Path(args.predict), args)
 
 
@@ -905,14 +921,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -976,15 +996,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -1012,7 +1034,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -1023,7 +1045,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1119,7 +1148,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
@@ -1190,7 +1219,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)
@@ -1205,16 +1234,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:

@@ -1,0 +1,178 @@
+"""Every snippet of docs/python.md runs, and gives what the commands give."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.neighbors import NearestNeighbors
+from support.launch import ROOT, free_port, succeed
+from support.samples import write_classes
+from torchvision.transforms.functional import to_tensor
+
+import train_byol
+import train_face
+
+pytestmark = pytest.mark.slow
+PAGE = (ROOT / "docs" / "python.md").read_text()
+TINY = "--data photos --batch-size 10 --precision fp32 --steps 4"
+RESNET = "--model resnet18 --optimizer lars --hidden 8 --projection 4 --steps 1"
+RUNS = {
+    "classifier": "--width 4",
+    "byol": RESNET,
+    "face": "--width 4 --embedding 8 --image-size 32",
+    "vqvae": "--width 8 --codes 16",
+    "mmd_vae": "--width 4 --latent 3",
+    "mac": "--width 4",
+    "lifelong_vae": "--width 8 --latent 2",
+    "saccade": "--width 4 --window 8 --shrink 4",
+}
+
+
+def snippet(words, language="python"):
+    (found,) = [code for code in re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL) if words in code]
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("python")
+    write_classes(folder / "photos", 30, size=32)
+    shutil.copy(folder / "photos" / "ant" / "000.png", folder / "photo.png")
+    for name, flags in RUNS.items():
+        succeed(f"train_{name}.py", f"{TINY} {flags} --out runs/{name}", folder)
+    succeed("train_classifier.py", f"{TINY} --width 4 --lr 0.0001 --out runs/slower", folder)
+    _, script, flags = snippet("--embed", "sh").split(maxsplit=2)
+    succeed(script, flags, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def page(folder):
+    """The page's variables, after its snippets have run in order as a notebook's cells do."""
+    names = {}
+    with pytest.MonkeyPatch.context() as patch, torch.enable_grad():  # which undoes the page's set_grad_enabled
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
+        for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
+            exec(code, names)
+    assert not torch.distributed.is_initialized()
+    return names
+
+
+def use(name, flags, folder):
+    return succeed(f"train_{name}.py", f"--checkpoint runs/{name}/last.pt {flags}", folder)
+
+
+def test_the_classifier_and_the_saccader_give_what_predict_prints(page, folder):
+    (row,) = use("classifier", "--predict photo.png", folder).json_lines()
+    assert page["label"] == row["label"]
+    assert page["probabilities"].max().item() == pytest.approx(row["probability"], abs=1e-5)
+    (row,) = use("saccade", "--predict photo.png", folder).json_lines()
+    assert page["logits"].softmax(1).max().item() == pytest.approx(row["probability"], abs=1e-5)
+    assert page["fixations"][0].flip(1).round().tolist() == row["fixations"]
+
+
+@pytest.mark.parametrize("script", [train_byol, train_face], ids=["byol", "face"])
+def test_calling_an_embedder_gives_what_embed_writes(script, page, folder):
+    name = script.__name__.removeprefix("train_")
+    use(name, f"--embed photo.png --to {name}.npz", folder)
+    found = script.load_model(folder / "runs" / name / "last.pt")(page["pixels"])
+    torch.testing.assert_close(found, torch.from_numpy(np.load(folder / f"{name}.npz")["embeddings"]))
+
+
+def test_exported_models_run_without_our_files(page, folder, tmp_path, monkeypatch):
+    models = {"classifier": page["model"]}
+    models["byol"] = train_byol.load_model(folder / "runs/byol/last.pt")
+    models["face"] = train_face.load_model(folder / "runs/face/last.pt")
+    batches = [torch.rand(count, 3, 32, 32) for count in (1, 7)]
+    for name, model in models.items():
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        exec(snippet("torch.export.save"), page | {"model": model})
+        torch.save([(batch, model(batch).detach()) for batch in batches], "expected.pt")
+    program = f"""
+import importlib.util, os, sys
+sys.path[:] = [entry for entry in sys.path if entry != {str(ROOT)!r}]
+assert not importlib.util.find_spec("common")
+for name in {list(models)}:
+    os.chdir(os.path.join({str(tmp_path)!r}, name))
+    exec({snippet("torch.export.load")!r})
+    for batch, expected in torch.load("expected.pt"):
+        torch.testing.assert_close(exported(batch), expected)
+"""
+    subprocess.run([sys.executable, "-I", "-c", program], cwd=tmp_path, check=True, timeout=120)
+
+
+def test_a_plain_resnet_gives_byols_embeddings_with_either_stem(page, folder, tmp_path, monkeypatch):
+    embeddings = torch.from_numpy(page["arrays"]["embeddings"])
+    assert page["saved"]["args"]["small_stem"]
+    torch.testing.assert_close(page["features"], embeddings[:1], rtol=1e-4, atol=1e-5)
+    succeed("train_byol.py", f"{TINY} {RESNET} --data {folder}/photos --image-size 66 --out runs/byol", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    names = page | {"pixels": torch.rand(2, 3, 66, 66)}
+    exec(snippet("resnet18"), names)
+    assert not names["saved"]["args"]["small_stem"]
+    expected = train_byol.load_model("runs/byol/last.pt")(names["pixels"])
+    torch.testing.assert_close(names["features"], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_neighbours_are_scikit_learns(page):
+    search = NearestNeighbors(metric="cosine").fit(page["arrays"]["embeddings"].astype(float))
+    _, nearest = search.kneighbors(n_neighbors=5)
+    assert list(page["neighbours"]) == list(page["arrays"]["files"][nearest[0]])
+
+
+def test_tensorboard_shows_both_runs_with_their_settings(page, folder):
+    assert page["differences"].keys() == {"lr", "out"}
+    port = free_port()
+    _, *flags = snippet("--logdir", "sh").split()
+    command = [sys.executable, "-m", "tensorboard.main", *flags, "--host=127.0.0.1", f"--port={port}"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def fetch(path):
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline:  # the server has to start, and then to read the runs
+            with contextlib.suppress(OSError):
+                found = json.load(opener.open(f"http://127.0.0.1:{port}/data/plugin/{path}", timeout=10))
+                if found:
+                    return found
+            time.sleep(0.2)
+        pytest.fail(f"TensorBoard has no {path}")
+
+    with subprocess.Popen([*command, "--load_fast=false"], cwd=folder, start_new_session=True) as server:
+        try:
+            for run, lr in zip(("classifier", "slower"), page["differences"]["lr"], strict=True):
+                assert fetch(f"scalars/scalars?run={run}&tag=val/top1")[-1][1] == 4
+                text = fetch(f"text/text?run={run}&tag=settings/text_summary")[-1]["text"]
+                assert f'"lr": {lr},' in text.replace("&quot;", '"')
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_the_methods_give_what_the_commands_write(page, folder):
+    for name, outputs in {"vqvae": page["decoded"], "mmd_vae": page["reconstructions"]}.items():
+        use(name, f"--reconstruct photo.png --to {name}", folder)
+        written = to_tensor(Image.open(folder / name / "photo.png"))
+        torch.testing.assert_close(outputs[0], written, rtol=0, atol=0.51 / 255)
+    use("vqvae", "--encode photo.png --to codes.npz", folder)
+    assert page["codes"].tolist() == np.load(folder / "codes.npz")["codes"].tolist()
+    use("mmd_vae", "--embed photo.png --to means.npz", folder)
+    torch.testing.assert_close(page["mean"], torch.from_numpy(np.load(folder / "means.npz")["embeddings"]))
+
+    upper, lower = (page["inpainted"] == page["pixels"]).chunk(2, 2)
+    assert upper.all()
+    assert not lower.all()
+    for name in ("samples", "inpainted", "remembered", "imagined"):
+        assert page[name].shape[1:] == (3, 32, 32)
+        assert torch.equal(page[name], page[name].clamp(0, 1))
