@@ -379,8 +379,8 @@ def train(args: Namespace, device: torch.device) -> None:
     run = common.RunFolder(args, fingerprint(data), best="knn_top1", sides=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, probe_optimizer=probe_optimizer, scaler=scaler)
-    if args.init and run.step == 0:
-        take_pretrained(live, args.init)
+    if (args.init or args.pretrained) and run.step == 0:
+        take_pretrained(live, args.init or "--pretrained", None if args.init else read_pretrained(args.model))
         model.load_state_dict(live.state_dict())
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
@@ -463,13 +463,14 @@ def small_encoder(width: int) -> nn.Sequential:
     return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
-def torchvision_encoder(name: str, side: int, small_stem: bool) -> nn.Module:
+def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool = False) -> nn.Module:
     """A torchvision classifier without its last layer. A small stem keeps the detail that small images cannot spare."""
     options: dict = {}
     if name.startswith("vit"):
         options = {"image_size": side}
     elif name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
+        options["transform_input"] = pretrained  # their published weights expect pixels from -1 to 1
     model = torchvision.models.get_model(name, **options)
     modules = dict(model.named_modules())
     paths = [path for path in modules if isinstance(modules[path], nn.Conv2d | nn.Linear)]
@@ -495,7 +496,7 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
         small = small_encoder(args.width).eval()
         return small, small(blank).shape[1]
     try:
-        encoder = torchvision_encoder(args.model, height, args.small_stem).eval()
+        encoder = torchvision_encoder(args.model, height, args.small_stem, getattr(args, "pretrained", False)).eval()
         return encoder, encoder(blank).shape[1]
     except (RuntimeError, AssertionError):
         raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
@@ -670,7 +671,7 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-# ---- Weight averaging (--ema) and pretrained weights (--init) ----
+# ---- Weight averaging (--ema) and pretrained weights (--init, --pretrained) ----
 
 
 @torch.no_grad()
@@ -685,11 +686,40 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
         torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
 
 
-def take_pretrained(model: BYOL, file: str) -> None:
-    """From a checkpoint of ours, or a torchvision state dict. The encoder must fit."""
-    weights, settings = common.read_weights(file)
+def read_pretrained(name: str) -> dict[str, Tensor]:
+    """torchvision's default weights for a model, from its cache. The first process of each node downloads them."""
+    if name not in torchvision.models.list_models(torchvision.models):
+        raise UserError(f"torchvision has no weights for --model {name}: give one of its classifiers, such as resnet18")
+    url = torchvision.models.get_model_weights(name)["DEFAULT"].url
+    file = Path(torch.hub.get_dir(), "checkpoints", os.path.basename(url))
+    problems = []
+    if os.getenv("LOCAL_RANK", "0") == "0" and not file.exists():
+        try:
+            torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
+        except Exception as error:  # a network can fail in many ways
+            problems.append(f"cannot download {url} ({error}): fetch it elsewhere, and put it at {file}")
+    common.fail_together(problems)  # the others wait here
+    weights, _ = common.read_weights(str(file))
+    # DenseNet's files are older than the names of its layers.
+    return {re.sub(r"(denselayer\d+\.\w+)\.([12])", r"\1\2", key): value for key, value in weights.items()}
+
+
+def resize_stem(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Where --small-stem or its opposite overrules the weights, resample their first kernels to the same sums."""
+    name, own = next((name, value) for name, value in model.state_dict().items() if value.ndim == 4)
+    given = weights.get(name, own)
+    if given.shape[:-2] == own.shape[:2] and given.shape != own.shape:
+        common.say(f"{name} is resampled from {given.shape[-1]} to {own.shape[-1]} pixels a side")
+        fine = F.interpolate(given, scale_factor=own.shape[2:])  # a grid that both sizes divide
+        weights[name] = F.interpolate(fine, own.shape[2:], mode="area") * given.numel() / own.numel()
+
+
+def take_pretrained(model: BYOL, file: str, state: dict[str, Tensor] | None = None) -> None:
+    """From a checkpoint of ours, or a torchvision state dict in `file` or else in `state`. The encoder must fit."""
+    weights, settings = (state, {}) if state else common.read_weights(file)
     if not settings:  # another program's
         weights = {f"encoder.{name}": value for name, value in weights.items()}
+    resize_stem(model, weights)
     fresh = common.take_weights(model, weights, file)
     if any(name.startswith("encoder") for name in fresh):
         raise UserError(f"{file} does not fit this encoder: give its own --model, --width and --image-size")
@@ -856,6 +886,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from these weights")
     add("--model", default="small", help="small, or a torchvision name such as resnet18")
+    add("--pretrained", action="store_true", help="start from torchvision's default weights for --model")
+    add(
+        "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
+    )
     add("--width", type=size, default=32, help="channels of the small model's first stage")
     add("--hidden", type=size, default=512, help="width inside the projector and the predictor")
     add("--projection", type=size, default=128, help="width of their outputs")
@@ -902,13 +936,17 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     """The data. Chooses the settings that depend on it or on --init: `args` does not change after this."""
     if args.batch_size < 2 * WORLD:
         raise UserError(f"--batch-size must be at least {2 * WORLD}: BatchNorm needs two images a process")
+    if args.init and args.pretrained:
+        raise UserError("--init and --pretrained both give the weights to start from: leave one out")
     photo_size = PHOTO_SIZE if args.model == "small" else 224
     data = open_data(args, device, photo_size)  # sets args.channels and args.image_size
     side = max(image_shape(args)[1:])
     classes = class_names(data) if is_labelled(data["train"]) else []
     if not classes:
         common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
-    if args.init and "small_stem" not in args:  # a resumed run has it already
+    if args.pretrained and args.small_stem is None:
+        args.small_stem = False
+    if args.init and args.small_stem is None:  # a resumed run has it already
         weights, settings = common.read_weights(args.init)  # which bring their own stem
         args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
     lr, weight_decay = RECIPES[args.optimizer]
@@ -1065,14 +1103,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -1136,15 +1178,17 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
             found[match[1]] = name
     if len(found) > 1:
         return {split: found[split] for split in SPLIT_NAMES if split in found}
-    return {split: name for split, name in found.items() if name.lower() in SPLIT_NAMES[split]}  # not bullet_train
+    return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
 def list_splits(folder: Path) -> Splits:
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
-    if others and "train" not in found:
+    if "train" not in found and others:
         found = {}
+    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
+        found = {}  # alone, a folder such as train_images only wraps the rest
     if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
         found = {}  # class folders, of which one is called train
     if found:
@@ -1172,7 +1216,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -1183,7 +1227,14 @@ def share_listing(splits: Splits) -> Splits:
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         arrays = np.load(file, mmap_mode="r")
-        return {"train_images": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        if isinstance(arrays, np.ndarray):
+            return {"train_images": arrays}
+        plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
+        if not plain:
+            raise ValueError("it holds Python objects")
+        if len(plain) < len(arrays):
+            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
+        return {name: arrays[name] for name in plain}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
@@ -1279,7 +1330,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
@@ -1350,7 +1401,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)
@@ -1365,16 +1416,24 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
 
 
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 100 images with a training image of the same mark, which stays cheap for any number."""
+    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
     if RANK != 0 or train.marks is None or images.marks is None:
         return
-    _, *suspects = np.intersect1d(images.marks, train.marks, return_indices=True)
-    for index, twin in np.transpose(suspects)[:: 1 + len(suspects[0]) // 100]:
-        with contextlib.suppress(UserError):  # a bad file is named when it is needed
-            if np.array_equal(np.asarray(images.picture(index, 32)), np.asarray(train.picture(twin, 32))):
-                example = f"such as {images.keys[index]} and {train.keys[twin]}"
-                common.remark(f"warning: {split} and train have identical images, {example}, so scores are too good")
-                return
+
+    def content(images: Images, index: int) -> int:
+        if images.held is not None:
+            return hash(images.held[index].cpu().numpy().tobytes())
+        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+
+    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
+    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
+    twins = {content(train, index): train.keys[index] for index in alike}
+    for index in suspects:
+        twin = twins.get(content(images, index))
+        if twin is not None:
+            example = f"such as {images.keys[index]} and {twin}"
+            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
+            return
 
 
 def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:

@@ -67,13 +67,14 @@ def small_encoder(width: int) -> nn.Sequential:
     return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
-def torchvision_encoder(name: str, side: int, small_stem: bool) -> nn.Module:
+def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool = False) -> nn.Module:
     """A torchvision classifier without its last layer. A small stem keeps the detail that small images cannot spare."""
     options: dict = {}
     if name.startswith("vit"):
         options = {"image_size": side}
     elif name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
+        options["transform_input"] = pretrained  # their published weights expect pixels from -1 to 1
     model = torchvision.models.get_model(name, **options)
     modules = dict(model.named_modules())
     paths = [path for path in modules if isinstance(modules[path], nn.Conv2d | nn.Linear)]
@@ -235,7 +236,7 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
         small = small_encoder(args.width).eval()
         return small, small(blank).shape[1]
     try:
-        encoder = torchvision_encoder(args.model, height, args.small_stem).eval()
+        encoder = torchvision_encoder(args.model, height, args.small_stem, getattr(args, "pretrained", False)).eval()
         return encoder, encoder(blank).shape[1]
     except (RuntimeError, AssertionError):
         raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
@@ -277,8 +278,9 @@ def schedule(step: int, steps: int) -> float:
 
 def train(args: Namespace, device: torch.device) -> None:
     data, weights = open_experiment(args, device)
-    labels = class_numbers(data["train"], args).to(device)
-    class_weights = weigh_classes(labels, args)  # all 1 without --balance
+    labels = class_numbers(data["train"], args)
+    class_weights = weigh_classes(labels, args).to(device)  # all 1 without --balance
+    labels = labels.to(device)
     live = build_model(args, device)  # the weights that are trained
     if weights:
         has_head = take_encoder(live, weights, args)
@@ -550,7 +552,8 @@ def resize_stem(model: nn.Module, weights: dict[str, Any]) -> None:
     given = weights.get(name, own)
     if given.shape[:-2] == own.shape[:2] and given.shape != own.shape:
         common.say(f"{name} is resampled from {given.shape[-1]} to {own.shape[-1]} pixels a side")
-        weights[name] = F.interpolate(given, own.shape[2:], mode="area") * given.numel() / own.numel()
+        fine = F.interpolate(given, scale_factor=own.shape[2:])  # a grid that both sizes divide
+        weights[name] = F.interpolate(fine, own.shape[2:], mode="area") * given.numel() / own.numel()
 
 
 def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> bool:
@@ -622,7 +625,7 @@ def weigh_classes(labels: Tensor, args: Namespace) -> Tensor:
     if present.max() >= 5 * present.min():
         sizes = f"classes have from {present.min().item():,} to {present.max().item():,} training images"
         common.remark(f"warning: {sizes}, so the small ones may be neglected: see balanced_top1, and try --balance")
-    return torch.ones(len(counts), device=labels.device)
+    return torch.ones(len(counts))
 
 
 # ---- Showing the mistakes ----
@@ -1353,7 +1356,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -1467,7 +1470,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():

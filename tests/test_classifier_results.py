@@ -73,7 +73,7 @@ def test_the_report_stays_short(capsys):
     labels = torch.arange(20_000)
     script.report_classes(labels, labels.where(labels != 7, 9), list(map(str, range(20_000))))
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 11 and lines[-1].split() == "7 0.000 of 1 taken for 9 (1)".split()
+    assert len(lines) == 11 and lines[-1].split() == ["7", "0.000", "of", "1", "taken", "for", "9", "(1)"]
 
 
 def test_rows_of_the_confusion_matrix_are_the_true_classes():

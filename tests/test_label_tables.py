@@ -64,7 +64,7 @@ def test_folders_tell_files_of_one_name_apart(match):
     files = ["/data/train/images/1.jpg", "/data/test/images/1.jpg"]
     assert match("test/images/1.jpg,dog\ntrain/images/1,cat", files) == {files[0]: "cat", files[1]: "dog"}
     assert match("train/1.jpg,cat\ntest/2.jpg,dog") == {FILES[1]: "cat"}
-    with pytest.raises(UserError, match="may be /data/train/images/1.jpg or /data/test"):
+    with pytest.raises(UserError, match=r"may be /data/train/images/1\.jpg or /data/test"):
         match("1.jpg,cat", files)
 
 

@@ -1,0 +1,124 @@
+"""train_classifier.py from trained weights, and --pretrained in train_byol.py too. Nothing is really downloaded."""
+
+import os
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from support.launch import assert_same_weights, checkpoint, refuse, succeed
+from torch import nn
+
+import train_classifier as script
+
+SCRIPT = "train_classifier.py"
+NAME = "shufflenet_v2_x0_5"
+TINY = f"--pretrained --model {NAME} --batch-size 12 --precision fp32 --steps 1 --out run"
+BOTH = pytest.mark.parametrize("file", [SCRIPT, pytest.param("train_byol.py", marks=pytest.mark.slow)])
+# The download copies weights.pt, and fails if there is none.
+HUB = """
+import os, shutil, torch
+os.environ["TORCH_HOME"] = "home"
+def download(url, file, *_, **__):
+    shutil.copy("weights.pt", file)
+    print("fetched", url, flush=True)
+torch.hub.download_url_to_file = download
+"""
+
+
+def cached(home, name):
+    file = home / "hub" / "checkpoints" / os.path.basename(torchvision.models.get_model_weights(name).DEFAULT.url)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+@pytest.fixture
+def weights(tmp_path):
+    state = torchvision.models.get_model(NAME).state_dict()
+    torch.save(state, tmp_path / "weights.pt")
+    return state
+
+
+@BOTH
+def test_pretrained_weights_are_fetched_once_and_keep_their_stem(file, weights, shapes, tmp_path):
+    job = succeed(file, f"--data {shapes} {TINY} --lr 0", tmp_path, processes=2, prelude=HUB)
+    assert job.stdout.count("fetched") == 1 and cached(tmp_path / "home", NAME).exists()
+    saved = checkpoint(tmp_path / "run")
+    assert saved["args"]["small_stem"] is False
+    kernels = [name for name in weights if weights[name].ndim == 4]
+    assert all(torch.equal(saved["model"][f"encoder.{name}"], weights[name]) for name in kernels)
+    cached(tmp_path / "home", NAME).unlink()  # a run does not need them again
+    assert "fetched" not in succeed(file, f"--data {shapes} {TINY} --lr 0 --steps 2", tmp_path, prelude=HUB).stdout
+
+
+@BOTH
+def test_without_a_network_it_says_which_file_to_put_where(file, shapes, tmp_path):
+    place = str(cached(tmp_path / "home", NAME).relative_to(tmp_path))
+    refuse(file, f"--data {shapes} {TINY}", tmp_path, "download.pytorch.org", place, processes=2, prelude=HUB)
+    refuse(file, f"--data {shapes} {TINY} --model small", tmp_path, "no weights for --model small", prelude=HUB)
+    refuse(file, f"--data {shapes} {TINY} --init a.pt", tmp_path, "--init and --pretrained", prelude=HUB)
+
+
+@BOTH
+def test_the_stem_can_be_overruled(file, shapes, tmp_path):
+    state = torchvision.models.squeezenet1_0().state_dict()
+    torch.save(state, cached(tmp_path / "home", "squeezenet1_0"))
+    flags = f"--data {shapes} {TINY} --model squeezenet1_0 --small-stem --lr 0"
+    assert "resampled from 7 to 3" in succeed(file, flags, tmp_path, prelude=HUB).stdout
+    stem = checkpoint(tmp_path / "run")["model"]["encoder.features.0.weight"]
+    assert stem.shape == (96, 3, 3, 3)
+    torch.testing.assert_close(stem.sum((2, 3)), state["features.0.weight"].sum((2, 3)))
+
+
+def test_densenets_old_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    torch.save({"features.denseblock1.denselayer12.norm.1.weight": torch.ones(2)}, cached(tmp_path, "densenet121"))
+    assert list(script.read_pretrained("densenet121")) == ["features.denseblock1.denselayer12.norm1.weight"]
+
+
+def test_the_fitted_head_is_at_the_optimum_of_a_weighted_logistic_regression():
+    pixels = np.random.RandomState(0).randint(0, 256, (60, 1, 1, 3), np.uint8)
+    images = script.Images(pixels, np.arange(60), shape=(3, 1, 1))
+    labels = torch.arange(60) % 3
+    class_weights = torch.tensor([0.5, 1, 1.5])
+    model = script.Classifier(nn.Flatten(), 3, 3)
+    script.fit_head(model, images, labels, class_weights, Namespace(workers=0, seed=0))
+    inputs = images[torch.arange(60)] / 255
+    features = script.standardize(inputs).flatten(1)
+    variance = (features - features.mean(0)).norm(dim=1).mean() ** 2
+    residuals = (model(inputs).softmax(1) - F.one_hot(labels)) * class_weights[labels, None]
+    assert residuals.sum(0).abs().max() < 0.02
+    assert (residuals.T @ features + 0.02 * variance * model.head.weight).abs().max() < 0.02
+
+
+def test_the_defaults_suit_fine_tuning(weights, shapes, tmp_path, group):
+    def settings(flags):
+        words = f"--data {shapes} --model {NAME} --init {tmp_path}/weights.pt --out {tmp_path}/run {flags}"
+        args = script.parse_args(words.split())
+        script.open_experiment(args, torch.device("cpu"))
+        return args
+
+    tuned = settings("--image-size 72")
+    assert tuned.fine_tune and tuned.steps * 64 < 10 * 47 and 0 < tuned.lr < 1e-3
+    for flags in ("", "--image-size 72 --lr 0.001", "--image-size 72 --no-fine-tune"):
+        plain = settings(flags)
+        assert (plain.fine_tune, plain.lr, plain.steps) == (False, 1e-3, 111)
+    torch.save({name: 10 * value for name, value in weights.items()}, tmp_path / "weights.pt")
+    assert settings("--image-size 72").lr == pytest.approx(10 * tuned.lr)
+
+
+def test_fine_tuning_keeps_the_statistics_on_any_number_of_ranks(shapes, tmp_path):
+    flags = f"--data {shapes} --batch-size 12 --precision fp32"
+    succeed(SCRIPT, f"{flags} --width 4 --steps 20 --out first", tmp_path)
+    saved = checkpoint(tmp_path / "first")
+    saved["args"]["classes"] = ["x", "y", "z"]
+    torch.save(saved, tmp_path / "other.pt")
+    flags += " --init other.pt --fine-tune --balance --optimizer sgd --lr 0.01 --steps 3"
+    assert "fitting the head" in succeed(SCRIPT, f"{flags} --out one", tmp_path).stdout
+    succeed(SCRIPT, f"{flags} --out two", tmp_path, processes=2)
+    assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
+    tuned = checkpoint(tmp_path / "one")["model"]
+    assert torch.equal(tuned["encoder.2.running_var"], saved["model"]["encoder.2.running_var"])
+    assert not torch.equal(tuned["encoder.0.weight"], saved["model"]["encoder.0.weight"])
