@@ -938,7 +938,8 @@ def read_lines(file: Path) -> list[str]:
 
 def is_title(fields: list[str], folder: Path) -> bool:
     """Whether a line has neither the name of an image nor the numbers of LFW's lines."""
-    has_image = any(Path(field).suffix.lower() in EXTENSIONS or os.path.isfile(folder / field) for field in fields)
+    suffixes = re.findall(r"\.\w+", " ".join(fields).lower())
+    has_image = EXTENSIONS.intersection(suffixes) or any(os.path.isfile(folder / field) for field in fields)
     numbers = sum(map(str.isdecimal, fields))
     return not has_image and numbers < min(2, len(fields))
 
@@ -1606,14 +1607,18 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         if deep:  # Pillow's own conversion clips at 255
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any() or not (pixel_range or 0 <= levels.min() <= levels.max() <= 255):
-                raise ValueError(f"it has values outside the range {low} to {high}; --pixel-range gives another")
+            if np.isnan(levels).any():
+                raise ValueError("some of its values are NaN")
+            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
+                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
+    except UserError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
@@ -1715,7 +1720,7 @@ def refuse_inner_splits(train: Images) -> None:
 
 def share_listing(splits: Splits) -> Splits:
     """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits)  # one rank lists, to spare a shared disk
+    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
     for images in splits.values():
         files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
         sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
@@ -1829,7 +1834,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         folder = Path(args.data_dir)
         if args.download and os.getenv("LOCAL_RANK", "0") == "0":
             read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None)  # the others wait for that download
+        common.from_all_ranks(None, patient=True)  # the others wait for that download
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
@@ -1900,7 +1905,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
                 if is_small:
                     decoded[split].append(pixels)
             except UserError as error:
-                problems.append(str(error))
+                problems += str(error).splitlines()
             if done % 8 == 0 and isinstance(images.source, Path):
                 common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
     common.fail_together(problems)

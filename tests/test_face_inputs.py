@@ -95,6 +95,7 @@ def test_a_separator_within_a_name_and_a_title_that_is_named(files, tmp_path, ca
         (b"0/0.png 1\n0/1.png 1\n1/0.png 0\n", "line 3 is half of a pair"),
         (b"0/0.png 1\n0 0/1.png 1/0.png\n0/1.png 1\n", "line 1 is half of a pair"),
         (b"0/0.png 0/1.png -1\n", "line 1 is none of"),
+        (b'0/0.png,"a\tb"\n', "line 1 is none of"),  # and is no title
         (b"gone.png 0/1.png 1\n", "line 1 names gone.png"),
         (b"1 0/0.png 0/1.png\nthe end\n", "line 2 is none of"),
     ],
