@@ -1260,7 +1260,7 @@ def list_records(file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def read_pack(file: Path) -> "Images":
     """The images of a RecordIO file, by their keys. They stay on the disk."""
     common.say(f"listing the records of {file}")
-    keys, offsets, people = common.from_first_rank(list_records(file) if RANK == 0 else None)
+    keys, offsets, people = common.from_first_rank(list_records(file) if RANK == 0 else None, patient=True)
 
     def read(key: int) -> bytes:
         row = keys.searchsorted(key)
