@@ -609,8 +609,8 @@ def fit_head(model: Classifier, images: "Images", labels: Tensor, class_weights:
         return loss
 
     optimizer.step(closure)
-    head.weight /= spread  # from here on it gets the features as they come
-    head.bias -= head.weight @ mean
+    head.weight.div_(spread)  # from here on it gets the features as they come
+    head.bias.sub_(head.weight @ mean)
 
 
 # ---- Unequal classes (--balance) ----
@@ -900,6 +900,8 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
     values = {column: {row[column] for row in matched} - {""} for column in range(len(hits)) if column != names}
     filled = [column for column in values if values[column]]
     familiar = [column for column in filled if values[column] <= known]
+    if not filled:
+        raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
     column = choose_column(rows, familiar or filled, args.label_column, "--label-column")
     if column not in filled:
         raise UserError(f"column {column + 1} of {args.labels} labels no image: check --label-column and --file-column")
@@ -1095,7 +1097,7 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
             setattr(args, name, value)
     check_classes(data, args)
     if len(args.classes) < 2:
-        raise UserError(f"{args.data} has the single class {args.classes[0]}: give the folder that holds the classes")
+        raise UserError(f"{args.data} has the single class {args.classes[0]}: give a folder that holds at least two")
     if args.patience and "val" not in data:
         raise UserError("--patience needs a val split: raise --val-fraction")
     return data, weights

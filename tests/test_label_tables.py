@@ -78,6 +78,7 @@ def test_folders_tell_files_of_one_name_apart(match):
         ("1.jpg cat", "commas, semicolons or tabs"),
         ("a.jpg,cat", "labels no image"),
         ("", "labels no image"),
+        ("id,label\n1.jpg,", "fill in their labels"),
     ],
 )
 def test_bad_tables(match, text, cause):
