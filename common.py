@@ -17,6 +17,7 @@ import resource
 import shlex
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
@@ -45,7 +46,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "teacher", "student")
 RUN_FILES = re.compile(r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out\..*|.*\.png")
 _stop = Namespace(signal=0, deferred=False)  # the signal that came, and whether it must wait for a save
-_groups: dict[str, Any] = {}  # "patient" is for waits that may outlast the usual timeout of 30 minutes
+_groups: dict[str, Any] = {}  # besides the default process group
 # What torch's errors mean for the user, by a pattern in their text.
 EXPLANATIONS = {
     "can't allocate memory|size calculation overflowed|CUDA out of memory": (
@@ -118,6 +119,8 @@ def _join_group() -> torch.device:
     store = next(dist.rendezvous("env://"))[0] if WORLD > 1 else dist.HashStore()
     if local_world == WORLD:  # torchrun's store outlives a restart, and holds the dead ranks' addresses
         store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        _check_host_name(store, next_node=(RANK + local_world) % WORLD)
     if not torch.cuda.is_available():
         if gpus:
             remark(
@@ -135,6 +138,17 @@ def _join_group() -> torch.device:
     # CPU tensors, such as the stop flag, travel by gloo and so never wait for the GPU.
     dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=RANK, world_size=WORLD, device_id=device)
     return device
+
+
+def _check_host_name(store: dist.Store, next_node: int) -> None:
+    """gloo listens where the host's name leads. On loopback, other nodes would fail, or wait for half an hour."""
+    name = socket.gethostname()
+    store.set(f"host of {RANK}", name)
+    address = "127.0.0.1"  # gloo's own choice for a name that leads nowhere
+    with contextlib.suppress(OSError):
+        address = socket.getaddrinfo(name, None)[0][4][0]  # type: ignore[assignment]
+    if address.startswith(("127.", "::1")) and store.get(f"host of {next_node}").decode() != name:
+        raise UserError(f"{name} resolves to {address}, which no other node can reach: set GLOO_SOCKET_IFNAME")
 
 
 def _on_signal(number: int, _frame: object) -> None:
@@ -165,19 +179,19 @@ def _stop_with_launcher(launcher: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def from_all_ranks(value: Any) -> list[Any]:
-    """Every rank's value, however long the slowest takes to come. Every rank must call it."""
+def from_all_ranks(value: Any, patient: bool = False) -> list[Any]:
+    """Every rank's value. Every rank must call it. `patient` waits for a week, where the usual limit is 30 minutes."""
     values = [value] * WORLD
     if WORLD > 1:
-        dist.all_gather_object(values, value, _groups.get("patient"))
+        dist.all_gather_object(values, value, _groups.get("patient") if patient else None)
     return values
 
 
-def from_first_rank(value: Any) -> Any:
-    """Rank 0's value, however long it takes to come. Every rank must call it."""
+def from_first_rank(value: Any, patient: bool = False) -> Any:
+    """Rank 0's value, likewise."""
     values = [value]
     if WORLD > 1:
-        dist.broadcast_object_list(values, 0, _groups.get("patient"))
+        dist.broadcast_object_list(values, 0, _groups.get("patient") if patient else None)
     return values[0]
 
 
@@ -193,7 +207,7 @@ def in_turn(own_results: Iterator[Any], count: int) -> Iterator[Any]:
 
 def fail_together(problems: list[str]) -> None:
     """If any rank has problems, every rank raises them all."""
-    problems = [problem for own in from_all_ranks(problems) for problem in own]
+    problems = [problem for own in from_all_ranks(problems, patient=True) for problem in own]
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
 
