@@ -201,7 +201,7 @@ def in_turn(own_results: Iterator[Any], count: int) -> Iterator[Any]:
     for done, first in enumerate(rounds, 1):
         own = next(own_results) if first + RANK < count else None
         yield from from_all_ranks(own)[: count - first]
-        if count > 1 and done % math.ceil(len(rounds) / 20) == 0:
+        if count > 1 and (len(rounds) - done) % math.ceil(len(rounds) / 20) == 0:
             say(f"{done / len(rounds):.0%} done", "\r", sys.stderr)
 
 
@@ -570,6 +570,10 @@ def settle(
         inherited = key in experiment or (key == "steps" and not args.epochs)
         if key not in args or (inherited and getattr(args, key) is None):
             setattr(args, key, value)
+    newer = [key for key in experiment if key not in saved and getattr(args, key) != experiment[key]]
+    if saved and newer and not (use or args.eval):  # flags that did not exist when the run began
+        flag = newer[0].replace("_", "-")
+        raise UserError(f"{file} was begun without --{flag}: leave it out, or start anew with --fresh or another --out")
     if use and not args.checkpoint:
         raise UserError("this needs a trained model: give --checkpoint")
     args.out = args.out or str(folder)

@@ -1575,8 +1575,8 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
-    if resized and any(picture.size != (width, height) for picture in sample):
-        common.remark(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
+    if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
+        common.warn_once(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
     return images
 
 

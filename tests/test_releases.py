@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 from support.cases import STEPS, assert_same_run, stopped_at
-from support.launch import ROOT, Job, assert_same_weights, checkpoint, rows, succeed
+from support.launch import ROOT, Job, assert_same_weights, checkpoint, refuse, rows, succeed
 
 RELEASES = ["e577660"]
 SCRIPTS = [f"{file.stem}.py" for file in sorted((ROOT / "tests" / "formats").glob("*/*.pt"))]
@@ -107,6 +107,7 @@ def test_the_same_command_finishes_what_a_release_left_half_done(case, release, 
     shutil.copytree(out, tmp_path / "released")
     succeed(release / case.script, f"{flags} --out released --keep-every 1", tmp_path, processes=2)
 
+    refuse(case.script, f"{flags} --out {out} --pixel-range 0 9", tmp_path, "begun without --pixel-range")
     job = succeed(case.script, f"{flags} --keep-every 1", tmp_path, processes=2)
     assert f"resuming at step {step}" in job.stdout and "data changed" not in job.stderr
     assert [row["step"] for row in rows(out, "train")] == list(range(1, STEPS + 1))
