@@ -12,7 +12,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from run import CONTESTS, ROOT, our_row, remembered, run_peer
+from run import CONTESTS, ROOT, our_row, peer_row
 
 LENGTHS = {
     "mac": (150, 400, 1200),
@@ -22,11 +22,6 @@ LENGTHS = {
     "classifier": (200, 600, 2000),
     "byol": (60, 170, 500),
 }
-
-
-def peer_row(contest, folder, divisor, results):
-    shorter = replace(contest, seconds=contest.seconds / divisor)
-    return remembered(results, [contest.peer, 0, divisor], run_peer, shorter, folder, 0)
 
 
 def main():
@@ -42,9 +37,10 @@ def main():
     figure, panels = plt.subplots(2, 3, figsize=(11, 6), layout="constrained")
     for panel, (name, lengths) in zip(panels.flat, LENGTHS.items(), strict=True):
         contest, folder = CONTESTS[name], {"byol": args.cifar, "face": args.faces}.get(name, args.fashion)
+        shorter = [replace(contest, seconds=contest.seconds / divisor) for divisor in (27, 9, 3)]
         curves = {
             f"train_{contest.script}.py": [our_row(contest, folder, steps, 0, args.results) for steps in lengths],
-            contest.peer.replace("_", " "): [peer_row(contest, folder, d, args.results) for d in (27, 9, 3)],
+            contest.peer.replace("_", " "): [peer_row(short, folder, 0, args.results) for short in shorter],
         }
         metric = contest.metric.lstrip("-")
         for (label, rows), style in zip(curves.items(), ["o-", "s--"], strict=True):

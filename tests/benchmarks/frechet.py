@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from peers_mmd_vae import fit
 from peers_vqvae import images_of
-from run import ROOT, remembered, report, run_ours
+from run import HERE, ROOT, checksum, remembered, report, run_ours
 
 CPU = torch.device("cpu")
 
@@ -68,7 +68,8 @@ def main():
 
     real = features(images_of(args.data, "test"))
     print(f"10,000 training images: {frechet_distance(real, features(images_of(args.data, 'train')[:10_000])):.3f}")
-    peers = [remembered(args.results, ["pythae_infovae", args.seconds, seed], peer, seed) for seed in args.seeds]
+    code = checksum(Path(__file__), HERE / "peers_mmd_vae.py", HERE / "harness.py")
+    peers = [remembered(args.results, ["pythae_infovae", code, args.seconds, seed], peer, seed) for seed in args.seeds]
     for name, rows in {"pythae": peers, "train_mmd_vae.py": [ours(seed) for seed in args.seeds]}.items():
         report(name, rows, "psnr")
         report(name, rows, "frechet")

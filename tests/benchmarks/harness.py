@@ -1,4 +1,4 @@
-"""What all peers share: data read without any code of ours, the customary convnet, and a loop on a CPU-time budget."""
+"""What peers share: data read without any code of ours, the customary convnet, and loops on a CPU-time budget."""
 
 import gzip
 import math
@@ -53,3 +53,63 @@ def train_for(seconds, optimizer, batches, loss_of):
         optimizer.zero_grad()
         loss_of(batch).backward()
         optimizer.step()
+
+
+# ---- For the expert peers ----
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalised by three Newton-Schulz steps and scaled to the size of Adam's update."""
+
+    def __init__(self, weights, lr, weight_decay):
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state["momentum"] = torch.zeros_like(weight)
+            state["momentum"].lerp_(weight.grad, 0.1)
+            update = weight.grad.lerp(state["momentum"], 0.9).flatten(1)
+            is_tall = update.shape[0] > update.shape[1]
+            wide = update.T if is_tall else update
+            wide = wide / (wide.norm() + 1e-12)
+            for _ in range(3):
+                gram = wide @ wide.T
+                wide = wide.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
+            update = wide.T if is_tall else wide
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(update.reshape(weight.shape), alpha=0.2 * math.sqrt(wide.shape[1]) * group["lr"])
+
+
+def expert_optimizers(model, lr, weight_decay, muon=True):
+    """Muon, or else AdamW, for matrices and kernels; AdamW without decay for all else."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    matrices = [weight for weight in trained if weight.ndim in (2, 4)]
+    others = [weight for weight in trained if weight.ndim not in (2, 4)]
+    for_others = torch.optim.AdamW(others, lr, (0.9, 0.95), weight_decay=0, fused=True)
+    if muon:
+        return [Muon(matrices, lr, weight_decay), for_others]
+    return [torch.optim.AdamW(matrices, lr, (0.9, 0.95), weight_decay=weight_decay, fused=True), for_others]
+
+
+def train_as_expert(seconds, optimizers, batches, loss_of, clip=0):
+    """Like train_for, with several optimisers. `loss_of` gets a batch and the share of the time that is spent."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    peaks = [group["lr"] for group in groups]
+    weights = [weight for group in groups for weight in group["params"]]
+    start = time.process_time()
+    for steps, batch in enumerate(batches):
+        spent = (time.process_time() - start) / seconds
+        if spent >= 1:
+            return {"cpu_s": spent * seconds, "steps": steps}
+        for group, peak in zip(groups, peaks, strict=True):
+            group["lr"] = peak * min(0.01 + spent / 0.05, (1 + math.cos(math.pi * spent)) / 2)
+        loss_of(batch, spent).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(weights, clip, foreach=True)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()

@@ -1,17 +1,22 @@
 """CPU time to reach a peer's quality, with one thread on both sides.
 
-    python tests/benchmarks/run.py vqvae --data /usr/share/datasets/fashion-mnist
+    python tests/benchmarks/run.py vqvae-expert --data /usr/share/datasets/fashion-mnist
 
-The peer trains for a fixed CPU time. Our script then runs as shipped, given only its data and a length, at growing
-lengths until its mean over the seeds is at least the peer's. Every run is appended to `--results` and is not repeated
-while the code that it ran is unchanged, so an interrupted benchmark goes on where it stopped.
+The peer trains for a fixed CPU time. Our script then runs at growing lengths until its mean over the seeds is at least
+the peer's: as shipped against a customary peer, and with the flags of recipes/<script>.txt against an expert's.
+Every run is appended to `--results`, so an interrupted benchmark goes on where it stopped. A run is repeated once its
+code, flags, data folder, processor or libraries change.
 """
 
 import argparse
 import contextlib
 import importlib
+import importlib.metadata
 import io
 import json
+import platform
+import re
+import shlex
 import statistics
 import sys
 import tempfile
@@ -23,7 +28,9 @@ from unittest import mock
 
 import torch
 
-ROOT = Path(__file__).resolve().parents[2]
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+REQUIREMENTS = HERE / "requirements.txt"
 sys.path.insert(0, str(ROOT))
 
 
@@ -48,6 +55,12 @@ CONTESTS = {
     "face": Contest("face", "metric_learning", 600, "auc", (150, 200, 300, 500), "--data {} --pairs {}/pairs.txt"),
     "vae": Contest("mmd_vae", "pythae_vae", 450, "elbo", (1000, 1300, 2000, 3000), FASHION + PLAIN_VAE),
     "mac": Contest("mac", "uniform_masks", 600, "-joint_bpd", (1200, 2000), FASHION + " --queries 2"),
+    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1000,), FASHION),
+    "classifier-expert": Contest("classifier", "expert", 60, "top1", (1000,), FASHION),
+    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (1000,), "--data {}"),
+    "face-expert": Contest("face", "expert", 60, "auc", (1000,), "--data {} --pairs {}/pairs.txt"),
+    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (1000,), FASHION + PLAIN_VAE + " --importance-samples 1"),
+    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (1000,), FASHION),
 }
 
 
@@ -56,33 +69,44 @@ def run_peer(contest, folder, seed):
     return getattr(importlib.import_module(f"peers_{contest.script}"), contest.peer)(folder, contest.seconds)
 
 
-def run_ours(script, flags, out=None):
-    """The last row of a run of the script, with the CPU time from its first step to its end, less evaluation."""
+def run_ours(script, flags, out=None, split=None):
+    """The last row of a run of the script, or of one split, with the CPU time from its first step to its last."""
     import common
 
-    module, clock = importlib.import_module(f"train_{script}"), {"evaluation": 0.0}
-    seed_step, evaluate = common.seed_step, module.evaluate
+    module = importlib.import_module(f"train_{script}")
+    clock = {}
+    begin_step, log_train = common.RunFolder.begin_step, common.RunFolder.log_train
 
-    def timed_seed_step(*args):
-        if args[1] == 1:
-            clock.setdefault("start", time.process_time())
-        return seed_step(*args)
+    def timed_begin_step(run, step):
+        clock.setdefault("start", time.process_time())
+        return begin_step(run, step)
 
-    def timed_evaluate(*args, **options):
-        start = time.process_time()
-        result = evaluate(*args, **options)
-        clock["evaluation"] += time.process_time() - start
-        return result
+    def timed_log_train(run, lr):
+        clock["end"] = time.process_time()
+        return log_train(run, lr)
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         out = out or scratch
-        with mock.patch("common.seed_step", timed_seed_step), mock.patch.object(module, "evaluate", timed_evaluate):
-            module.main([*flags, "--out", out])
-        cpu_s = time.process_time() - clock["start"] - clock["evaluation"]
-        return json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[-1]) | {"cpu_s": cpu_s}
+        with mock.patch.multiple(common.RunFolder, begin_step=timed_begin_step, log_train=timed_log_train):
+            module.main([*flags, "--eval-every=0", "--precision=fp32", "--out", out])
+        rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        return [row for row in rows if split in (None, row["split"])][-1] | {"cpu_s": clock["end"] - clock["start"]}
+
+
+def machine():
+    """What a time depends on, besides our own code: the processor, and the version of every library that takes part."""
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    names = ["torch", "torchvision", "numpy", "pillow", *re.findall(r"^[\w-]+(?===)", REQUIREMENTS.read_text(), re.M)]
+    versions = [found.version for name in names for found in importlib.metadata.distributions(name=name)]
+    return [cpu[1] if cpu else platform.machine(), *versions]
+
+
+def checksum(*files):
+    return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
 def remembered(results, key, function, *args):
+    key = [*key, *machine()]
     rows = map(json.loads, results.read_text().splitlines()) if results.exists() else []
     row = next((row for row in rows if row["key"] == key), None)
     if row is None:
@@ -92,10 +116,21 @@ def remembered(results, key, function, *args):
     return row
 
 
-def our_row(contest, folder, steps, seed, results):
-    code = zlib.crc32((ROOT / f"train_{contest.script}.py").read_bytes() + (ROOT / "common.py").read_bytes())
-    flags = [*(flag.replace("{}", folder) for flag in contest.flags.split()), f"--steps={steps}", f"--seed={seed}"]
-    return remembered(results, [contest.script, code, *flags], run_ours, contest.script, flags)
+def peer_row(contest, folder, seed, results):
+    code = checksum(HERE / f"peers_{contest.script}.py", HERE / "harness.py")
+    return remembered(results, [contest.peer, code, folder, contest.seconds, seed], run_peer, contest, folder, seed)
+
+
+def our_row(contest, folder, steps, seed, results, trial=None):
+    """`trial` has flags to try on top of the recipe, which are scored on val."""
+    flags = [flag.replace("{}", folder) for flag in contest.flags.split()]
+    if contest.peer == "expert":
+        flags += shlex.split((HERE / "recipes" / f"{contest.script}.txt").read_text(), comments=True)
+        flags += ["--val-fraction=0"] if trial is None else []  # the peers, too, have the whole training set
+    flags += [*shlex.split(trial or ""), f"--steps={steps}", f"--seed={seed}"]
+    split = None if trial is None else "val"
+    code = checksum(ROOT / f"train_{contest.script}.py", ROOT / "common.py")
+    return remembered(results, [contest.script, code, split, *flags], run_ours, contest.script, flags, None, split)
 
 
 def report(name, rows, metric):
@@ -114,20 +149,28 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--results", type=Path, default=ROOT / "runs" / "benchmark.jsonl")
     parser.add_argument("--peer-only", action="store_true")
+    parser.add_argument("--steps", type=int, nargs="+", help="lengths to try, in place of the contest's")
+    parser.add_argument("--tune", metavar="FLAGS", help="run only ours, with these flags too, and score it on val")
     args = parser.parse_args()
     contest = CONTESTS[args.contest]
     args.results.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
 
-    rows = [remembered(args.results, [contest.peer, s], run_peer, contest, args.data, s) for s in args.seeds]
+    lengths = args.steps or contest.lengths
+    if args.tune is not None:
+        for steps in lengths:
+            rows = [our_row(contest, args.data, steps, seed, args.results, args.tune) for seed in args.seeds]
+            report(f"{args.tune} --steps {steps}, on val", rows, contest.metric)
+        return
+    rows = [peer_row(contest, args.data, seed, args.results) for seed in args.seeds]
     goal, budget = report(contest.peer, rows, contest.metric)
     if args.peer_only:
         return
-    for steps in contest.lengths:
+    for steps in lengths:
         rows = [our_row(contest, args.data, steps, seed, args.results) for seed in args.seeds]
         reached, seconds = report(f"train_{contest.script}.py --steps {steps}", rows, contest.metric)
         if reached >= goal:
-            print(f"{budget / seconds:.1f} times less CPU time than the peer")
+            print(f"the peer takes {budget / seconds:.2f} times our CPU time")
             return
     sys.exit("The peer's quality was not reached at any of these lengths.")
 
