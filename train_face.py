@@ -1927,7 +1927,7 @@ def warn_of_copies(train: Images, images: Images, split: str) -> None:
     def content(images: Images, index: int) -> int:
         if images.held is not None:
             return hash(images.held[index].cpu().numpy().tobytes())
-        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+        return hash(Path(str(images.source), images.keys[index]).read_bytes())
 
     suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
     alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]

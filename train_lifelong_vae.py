@@ -317,11 +317,16 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
     ]
 
 
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a linear rise over the first 5%, and a linear fall over the second half."""
-    rise = step / (0.05 * steps)
-    fall = 2 * (steps - step + 1) / steps
-    return min(rise, 1, fall)
+def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | None = None) -> float:
+    """The share of the peak learning rate. It rises over `warmup` steps; a trapezoid falls over the second half."""
+    if warmup is None:
+        warmup = 0.05 * steps
+    rise = step / max(warmup, step)
+    if shape == "trapezoid":
+        return min(rise, 2 * (steps - step + 1) / steps)
+    if shape == "cosine" and step > warmup:
+        return (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
+    return rise
 
 
 def train(args: Namespace, device: torch.device) -> None:
@@ -401,7 +406,7 @@ def train(args: Namespace, device: torch.device) -> None:
 
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
-        lr = args.lr * schedule(own_step, own_steps)
+        lr = args.lr * schedule(own_step, own_steps, args.schedule, args.warmup)
         for group in optimizer.param_groups:
             group["lr"] = lr
         scaler.step(optimizer)
@@ -616,6 +621,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=128, help="samples per update over all processes, replayed ones included")
     add("--lr", type=amount, default=3e-3, help="peak learning rate, which rises and falls in each task")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of a task")
     add("--weight-decay", type=amount, default=0.0, help="of matrices")
     add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
@@ -1145,7 +1152,7 @@ def warn_of_copies(train: Images, images: Images, split: str) -> None:
     def content(images: Images, index: int) -> int:
         if images.held is not None:
             return hash(images.held[index].cpu().numpy().tobytes())
-        return hash(Path(f"{images.source}/{images.keys[index]}").read_bytes())
+        return hash(Path(str(images.source), images.keys[index]).read_bytes())
 
     suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
     alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]

@@ -145,7 +145,8 @@ def test_different_settings_never_share_a_folder(tmp_path, monkeypatch):
 
 @vqvae_first
 def test_a_closed_terminal_saves_and_nohup_goes_on(case, tmp_path):
-    with Job(case.script, case.flags, tmp_path, 2) as job:
+    terminal = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # pytest itself may be under nohup
+    with Job(case.script, case.flags, tmp_path, 2, prelude=terminal) as job:
         job.wait_for_step(tmp_path / "run", 7)
         job.signal_all(signal.SIGHUP)
         assert job.wait().codes == [129, 129]

@@ -376,7 +376,9 @@ def test_checkpoint_and_data_can_move(case, shapes, tmp_path):
     job = succeed(
         case.script, "--checkpoint moved.pt --data 'new place' --precision fp32 --out run", tmp_path, processes=2
     )
-    assert all("also trained on" in line for line in job.stderr.splitlines() if "warning" in line)  # as faces' are
+    of_the_case = ("also trained on", "worse than the input")  # true of these faces, and of so small a VQ-VAE
+    warnings = [line for line in job.stderr.splitlines() if "warning" in line]
+    assert [line for line in warnings if not any(words in line for words in of_the_case)] == []
     assert_same_weights(tmp_path / "run", case.unbroken)
 
 

@@ -54,7 +54,10 @@ def test_every_name_and_parameter_remains(file, release):
         if name.startswith("_"):
             continue
         new = getattr(today, name)
-        assert_takes_the_same_calls(old, new, name)
+        if inspect.isclass(old) and issubclass(old, Exception):  # which has no signature to compare
+            assert issubclass(new, old.__bases__), name
+        else:
+            assert_takes_the_same_calls(old, new, name)
         for member, value in vars(old).items() if inspect.isclass(old) else ():
             if not member.startswith("_"):
                 assert hasattr(new, member), f"{name}.{member}"

@@ -48,7 +48,7 @@ def test_an_edit_reaches_every_copy_and_nothing_else(tmp_path):
 
     def edit(text):
         text = text.replace("def schedule(", "@torch.no_grad()\ndef schedule(")
-        text = text.replace("import zlib\n", "import uuid\nimport zlib\n")
+        text = re.sub("^import z", "import uuid\nimport z", text, count=1, flags=re.M)
         return text.replace("\nSplits = ", "\nTAG = uuid.uuid4()\nSplits = ")
 
     source = tmp_path / "train_vqvae.py"
