@@ -136,7 +136,8 @@ class VAE(nn.Module):
         for coarse, fine in itertools.pairwise([*reversed(widths), feature_width]):
             self.decoder.extend([nn.SiLU(), nn.Conv2d(coarse, 4 * fine, 3, padding=1), nn.PixelShuffle(2)])
         self.pixelcnn = PixelCNN(channels, width, outputs) if pixelcnn else None
-        self.log_scale = nn.Parameter(torch.full([channels], -2.0), requires_grad=likelihood != "bernoulli")
+        learns_scale = likelihood not in ("bernoulli", "mse")
+        self.log_scale = nn.Parameter(torch.full([channels], -2.0), requires_grad=learns_scale)
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The (B, D) means and log-variances of q(z|x)."""
@@ -156,6 +157,8 @@ class VAE(nn.Module):
             features = self.pixelcnn(features, images)
         location = features.float()
         log_scale = self.log_scale[:, None, None]
+        if self.likelihood == "mse":  # a Gaussian whose scale would be 1 for pixels from -1 to 1
+            log_scale = torch.full_like(log_scale, math.log(0.5))
         if self.likelihood == "logistic":
             location, pixel_log_scale = location.chunk(2, 1)
             log_scale = log_scale + pixel_log_scale
@@ -201,7 +204,7 @@ def pixel_nats(likelihood: str, location: Tensor, log_scale: Tensor, images: Ten
     if likelihood == "bernoulli":
         return F.binary_cross_entropy_with_logits(location, images, reduction="none")
     errors = (images - location) / log_scale.exp()
-    if likelihood == "gaussian":
+    if likelihood in ("gaussian", "mse"):
         return errors.square() / 2 + log_scale + math.log(2 * math.pi) / 2
     # A logistic's mass in a bin 1/255 wide is a product of three factors. The end bins are open, and keep one each.
     half_bin = (-log_scale).exp() / 510  # in units of the scale, like the errors
@@ -220,7 +223,7 @@ def typical_pixels(likelihood: str, location: Tensor) -> Tensor:
 def draw_pixels(likelihood: str, location: Tensor, log_scale: Tensor) -> Tensor:
     if likelihood == "bernoulli":
         return location.sigmoid().bernoulli()
-    noise = torch.randn_like(location) if likelihood == "gaussian" else torch.rand_like(location).logit(1e-7)
+    noise = torch.rand_like(location).logit(1e-7) if likelihood == "logistic" else torch.randn_like(location)
     pixels = (location + log_scale.exp() * noise).clamp(0, 1)
     return (255 * pixels).round() / 255
 
@@ -236,6 +239,8 @@ def kernel_matrix(a: Tensor, b: Tensor, kernel: str) -> Tensor:
     squares = squares.clamp(min=0) / (2 * a.shape[1])
     if kernel == "rbf":
         return (-squares).exp()
+    if kernel == "wide-rbf":  # exp(-mean((a - b)^2) / D), as widely copied; it flattens as D grows
+        return (-2 * squares / a.shape[1]).exp()
     widths = torch.tensor([0.1, 0.2, 0.5, 1, 2, 5, 10], dtype=a.dtype).view(-1, 1, 1)
     widths = widths.to(a.device, non_blocking=True)
     return (widths / (widths + squares)).sum(0)
@@ -246,19 +251,20 @@ def off_diagonal_mean(matrix: Tensor) -> Tensor:
     return (matrix.sum() - matrix.diagonal().sum()) / max(pairs, 1)
 
 
-def squared_mmd(a: Tensor, b: Tensor, kernel: str) -> Tensor:
-    """The unbiased estimate from two sets of rows: each row's kernel with itself is left out. It can be negative."""
-    within_a = off_diagonal_mean(kernel_matrix(a, a, kernel))
-    within_b = off_diagonal_mean(kernel_matrix(b, b, kernel))
+def squared_mmd(a: Tensor, b: Tensor, kernel: str, biased: bool = False) -> Tensor:
+    """From two sets of rows. The unbiased estimate leaves out each row's kernel with itself, and can be negative."""
+    mean = torch.mean if biased else off_diagonal_mean
+    within_a = mean(kernel_matrix(a, a, kernel))
+    within_b = mean(kernel_matrix(b, b, kernel))
     across = kernel_matrix(a, b, kernel).mean()
     return within_a + within_b - 2 * across
 
 
-def global_mmd(latents: Tensor, prior: Tensor, kernel: str) -> Tensor:
+def global_mmd(latents: Tensor, prior: Tensor, kernel: str, biased: bool = False) -> Tensor:
     """MMD couples all pairs of the global batch. Every rank computes all of it, with a gradient for its own rows."""
     whole = common.gather(latents, len(prior)).clone()
     whole[RANK::WORLD] = latents  # no gradient flows through the gather
-    return squared_mmd(whole, prior, kernel)
+    return squared_mmd(whole, prior, kernel, biased)
 
 
 def objective(rec: Any, kl: Any, mmd: Any, args: Namespace) -> Any:
@@ -395,7 +401,7 @@ def evaluate(model: VAE, images: "Images", args: Namespace, thorough: bool = Fal
     mean, variance = posteriors(model, images, SUBSET, args)
     noise, prior = torch.randn(2, SUBSET, args.latent, generator=torch.Generator().manual_seed(0)).double()
     latents = mean + variance.sqrt() * noise[: len(mean)]
-    row["mmd"] = squared_mmd(latents, prior, args.kernel).item()
+    row["mmd"] = squared_mmd(latents, prior, args.kernel, getattr(args, "biased_mmd", False)).item()
     row["psnr"] = -10 * math.log10(max(row["mse"], 1e-10))
     unit_variance = moments[1] - moments[0] ** 2
     row["active_units"] = int((unit_variance > 0.01).sum())
@@ -496,6 +502,8 @@ def train(args: Namespace, device: torch.device) -> None:
     steps = range(run.step + 1, args.steps + 1)
     batches = load(data["train"], batch_order(data["train"], steps, args), args.workers, device)
     for step in steps:
+        if out_of_patience(run):  # here, so that the evaluation before the loop counts too
+            break
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         common.seed_step(args.seed, step)
         # On a bad image, next_batch saves the step before and ends the run.
@@ -511,7 +519,7 @@ def train(args: Namespace, device: torch.device) -> None:
             rec, kl, latents, _ = ddp_model(inputs, noise)
         rec = rec.mean()
         kl = kl.mean()
-        mmd = global_mmd(latents[0], prior, args.kernel)  # further draws of an image would bias it
+        mmd = global_mmd(latents[0], prior, args.kernel, args.biased_mmd)  # further draws of an image would bias it
         share = len(inputs) / args.batch_size  # sizes may differ; MMD is of the global batch already
         loss = WORLD * objective(share * rec, share * kl, mmd, args)  # DDP averages over the ranks
         scaler.scale(loss).backward()
@@ -544,13 +552,19 @@ def train(args: Namespace, device: torch.device) -> None:
             run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
             validate(model, data, run)
 
+    if out_of_patience(run):
+        best = common.load_checkpoint(run.folder / "best.pt")
+        common.say(f"no gain in {args.patience} evaluations: stopping with the weights of step {best['step']}")
+        model.load_state_dict(best["model"])
+        _, *fitted = best["run"]["fitted"]  # the Gaussian belongs to the weights
+        run.state["fitted"] = (run.step, *fitted)
     if "test" in data:
         metrics = evaluate(model, data["test"], args, thorough=True)
         run.log_row("test", metrics)
     run.finish("--sample 64 --to FOLDER")  # saves last.pt as finished
 
 
-# ---- Weight decay and averaging (--ema) ----
+# ---- Weight decay, averaging and early stopping (--ema, --patience) ----
 
 
 def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
@@ -572,6 +586,11 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     torch._foreach_lerp_([means[name] for name in floats], [values[name] for name in floats], 1 - decay)
     if counters:
         torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
+
+
+def out_of_patience(run: common.RunFolder) -> bool:
+    """Whether --patience evaluations have passed since the best one. log_val gives all ranks the same count."""
+    return 0 < run.args.patience <= run.state["stale"]
 
 
 # ---- Use ----
@@ -696,13 +715,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--alpha", type=number(float, -1e6, 1), default=0.0, help="KL has the weight 1 - alpha")
     add("--lambda", "--lam", dest="lam", type=amount, default=300.0, help="MMD has the weight alpha + lambda - 1")
     add("--latent", type=size, default=16, help="dimensions of the latent")
-    add("--kernel", choices=["imq", "rbf"], default="imq", help="of MMD; imq: inverse multiquadratics of seven widths")
-    add("--likelihood", choices=["gaussian", "bernoulli", "logistic"], default="gaussian", help="of a pixel")
+    add("--kernel", choices=["imq", "rbf", "wide-rbf"], default="imq", help="of MMD; imq: inverse multiquadratics")
+    add("--biased-mmd", action="store_true", help="count each latent's kernel with itself too")
+    add("--likelihood", choices=["gaussian", "bernoulli", "logistic", "mse"], default="gaussian", help="of a pixel")
     add("--decoder", choices=["conv", "pixelcnn"], default="conv", help="pixelcnn also sees the earlier pixels")
     add("--width", type=size, default=16, help="channels of the first stage")
     add("--depth", type=few, default=0, help="residual blocks at the lowest resolution, each way")
     add("--posterior-samples", type=size, default=1, help="draws that a training image is reconstructed from")
     add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
+    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
@@ -717,7 +738,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--compile", action="store_true", help="use torch.compile")
     add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=1000, help="steps between evaluations; 0: only at the end")
+    add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 1000, or fewer to suit --patience")
     add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
     add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
     add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
@@ -748,6 +769,10 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
     data = open_data(args, device)  # sets args.channels and args.image_size
     args.steps = run_length(args, len(data["train"]))
+    if args.eval_every is None:
+        args.eval_every = min(1000, math.ceil(args.steps / 20)) if args.patience else 1000
+    if args.patience and "val" not in data:
+        raise UserError("--patience needs a val split: raise --val-fraction")
     return data
 
 
