@@ -43,11 +43,11 @@ from torchvision.transforms.functional import to_pil_image
 import common
 from common import RANK, WORLD, UserError
 
-RECIPES = {"muon": (0.004, 0.1), "lars": (1.0, 1e-5)}  # default --lr and --weight-decay
+RECIPES = {"muon": (0.004, 0.1), "adamw": (1e-3, 0.05), "lars": (1.0, 1e-5)}  # default --lr and --weight-decay
 STEPS = 1000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 200
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes; 224 for torchvision's models
-PREDICTOR_BOOST = 10  # of its learning rate under Muon: a predictor that keeps up lets the features spread
+PREDICTOR_BOOST = 10  # of its learning rate, except under LARS: a predictor that keeps up lets the features spread
 PROBE_LR = 0.01
 BANK = 50_000  # kNN searches at most this many training images
 
@@ -340,6 +340,8 @@ def build_online_optimizer(model: BYOL, args: Namespace) -> torch.optim.Optimize
     groups = decay_groups(weights, args.weight_decay)
     for group in decay_groups(model.predictor.parameters(), args.weight_decay):
         groups.append(group | {"boost": PREDICTOR_BOOST})
+    if args.optimizer == "adamw":
+        return torch.optim.AdamW(groups, args.lr, fused=True)
     kind = Muon if args.optimizer == "muon" else LARS
     return kind(groups, args.lr)
 
@@ -394,10 +396,13 @@ def train(args: Namespace, device: torch.device) -> None:
     batches, least_area = training_batches(data["train"], args, steps.start, views=2, device=device)
     order = batch_order(data["train"], steps, args)  # which images those are, to look up their labels
     for step in steps:
+        if out_of_patience(run):  # here, so that the evaluation before the loop counts too
+            break
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         common.seed_step(args.seed, step)
         # On a bad image, next_batch saves the step before and ends the run.
         first, second = two_views(run.next_batch(batches), args.batch_size, least_area, args)
+        indices = next(order).to(device, non_blocking=True)
         if step == 1:
             shown = torch.cat([first[:12], second[:12]])
             run.picture("views", torchvision.utils.make_grid(shown, len(shown) // 2))
@@ -405,14 +410,16 @@ def train(args: Namespace, device: torch.device) -> None:
         common.seed_step(args.seed, step, RANK)  # dropout must differ between ranks
         live.train()
         live.zero_grad()
-        with autocast:
-            loss, logits = ddp_model(first, second)
-        terms = {"loss": loss}
-        if labels is not None:
-            indices = next(order).to(device, non_blocking=True)
-            terms["probe_loss"] = F.cross_entropy(logits, labels[indices])
-        share = len(first) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-        scaler.scale(sum(terms.values()) * share).backward()
+        for micro_batch, sync_gradients in micro_batches(len(first), args.accumulate):
+            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
+            with autocast:
+                loss, logits = ddp_model(first[micro_batch], second[micro_batch])
+            terms = {"loss": loss}
+            if labels is not None:
+                terms["probe_loss"] = F.cross_entropy(logits, labels[indices[micro_batch]])
+            share = len(logits) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
+            scaler.scale(sum(terms.values()) * share).backward()
+            run.means.add(len(logits), **terms)
 
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(clipped, args.clip or math.inf, foreach=True)
@@ -429,7 +436,7 @@ def train(args: Namespace, device: torch.device) -> None:
         live.update_target(tau)
         if args.ema:  # a short memory at first, or the random start would linger in the average
             update_average(model, live, min(args.ema, step / (step + 9)))
-        run.means.add(len(first), **terms, grad_norm=grad_norm, tau=tau)
+        run.means.add(len(first), grad_norm=grad_norm, tau=tau)
 
         stopping = common.stop_requested()  # agreed among the ranks, since a signal may reach only one
         validating = run.due(args.eval_every)  # `due` is true every so many steps, and always at the last
@@ -446,10 +453,28 @@ def train(args: Namespace, device: torch.device) -> None:
             run.allow_stop()  # the step is saved, so a signal need not wait for the evaluation
             validate(model, data, run)
 
+    if out_of_patience(run):
+        best = common.load_checkpoint(run.folder / "best.pt")
+        common.say(f"no gain in {args.patience} evaluations: stopping with the weights of step {best['step']}")
+        model.load_state_dict(best["model"])
     if "test" in data:
         metrics, _ = evaluate(model, data["test"], data["train"], args)
         run.log_row("test", metrics)
     run.finish("--embed IMAGES --to embeddings.npz")  # saves last.pt as finished
+
+
+def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
+    """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
+    end = 0
+    for left in range(accumulate, 0, -1):
+        start = end
+        end += math.ceil((count - start) / left)
+        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+
+
+def out_of_patience(run: common.RunFolder) -> bool:
+    """Whether --patience evaluations have passed since the best one. log_val gives all ranks the same count."""
+    return 0 < run.args.patience <= run.state["stale"]
 
 
 # ---- Encoders (--model) ----
@@ -907,6 +932,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
     add("--blur", action=BooleanOptionalAction, help="blur at random; None: from 64 pixels")
     add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
+    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
@@ -925,6 +951,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
     add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
     add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+    add("--accumulate", type=count, default=1, help="micro-batches a step, each with its own BatchNorm statistics")
 
     uses = parser.add_argument_group("using a trained model")
     add = uses.add_mutually_exclusive_group().add_argument
@@ -942,8 +969,11 @@ def run_length(args: Namespace, count: int) -> int:
 
 def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     """The data. Chooses the settings that depend on it or on --init: `args` does not change after this."""
-    if args.batch_size < 2 * WORLD:
-        raise UserError(f"--batch-size must be at least {2 * WORLD}: BatchNorm needs two images a process")
+    least = 2 * WORLD * args.accumulate
+    if args.batch_size < least:
+        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
+    if args.accumulate > 1 and args.batch_size % WORLD:  # GlobalBatchNorm relies on each rank's share staying the same
+        raise UserError(f"--accumulate needs equal shares for the processes: make --batch-size a multiple of {WORLD}")
     if args.init and args.pretrained:
         raise UserError("--init and --pretrained both give the weights to start from: leave one out")
     photo_size = PHOTO_SIZE if args.model == "small" else 224
@@ -973,6 +1003,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     for images in data.values():
         if args.classes and is_labelled(images):
             class_numbers(images, args)  # fail now rather than in the last evaluation
+    if args.patience and not ("val" in data and knn_classes(data["val"], data["train"], args)):
+        raise UserError("--patience watches kNN on val: give images in classes, and a --val-fraction above 0")
     return data
 
 

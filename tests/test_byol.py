@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import torchvision
 from sklearn.neighbors import KNeighborsClassifier
 from support.documented import documented_commands, shrink
-from support.launch import checkpoint, refuse, rows, succeed
+from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import class_images, write_image
 from torch import nn
 from torchvision.transforms import v2
@@ -187,11 +187,55 @@ def test_labels_never_reach_the_encoder(tmp_path):
     assert (tmp_path / "true" / "best.pt").exists() and not (tmp_path / "none" / "best.pt").exists()
 
 
-@pytest.mark.parametrize("flags", ["--precision bf16", "--optimizer lars --precision fp16"])
+@pytest.mark.parametrize(
+    "flags", ["--precision bf16", "--optimizer lars --precision fp16", "--optimizer adamw --lr 0.004"]
+)
 def test_the_loss_falls_and_the_probe_learns(flags, shapes, tmp_path):
     succeed(SCRIPT, f"--data {shapes} {TINY} --steps 60 --log-every 10 {flags}", tmp_path)
     first, *_, last = rows(tmp_path / "run", "train")
     assert last["loss"] < 0.8 * first["loss"] and last["probe_loss"] < first["probe_loss"]
+
+
+FIXED_STATISTICS = """
+import torch
+torch.nn.modules.batchnorm._BatchNorm.train = lambda norm, mode=True: torch.nn.Module.train(norm, False)
+"""
+
+
+@pytest.mark.slow
+def test_accumulation_changes_only_batchnorms_statistics(shapes, tmp_path):
+    """Each process has micro-batches of 3 and 2. LARS moves biases by plain SGD, which shows a wrong scale."""
+    flags = f"--data {shapes} {TINY} --batch-size 10 --optimizer lars --lr 0.001 --steps 3"
+    succeed(SCRIPT, f"{flags} --out whole", tmp_path, prelude=FIXED_STATISTICS)
+    succeed(SCRIPT, f"{flags} --out parts --accumulate 2", tmp_path, processes=2, prelude=FIXED_STATISTICS)
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts", 1e-5)
+    whole, parts = (rows(tmp_path / out, "train")[0] for out in ("whole", "parts"))
+    assert all(parts[key] == pytest.approx(whole[key], rel=1e-4) for key in ("loss", "probe_loss", "grad_norm"))
+    succeed(SCRIPT, f"{flags} --accumulate 2", tmp_path)
+    assert checkpoint(tmp_path / "run")["model"]["projector.1.num_batches_tracked"] == 3 * 2 * 2  # steps, parts, views
+
+
+SCRIPTED_KNN = """
+import common
+log_val = common.RunFolder.log_val
+scores = [0.5, 0.8, 0.6, 0.7, 0.9]
+common.RunFolder.log_val = lambda run, metrics: log_val(run, metrics | {"knn_top1": scores[run.step - 1]})
+"""
+
+
+def test_patience_stops_with_the_best_weights(shapes, tmp_path):
+    succeed(SCRIPT, f"--data {shapes} {TINY} --steps 5 --eval-every 1 --patience 2", tmp_path, prelude=SCRIPTED_KNN)
+    best, last = checkpoint(tmp_path / "run", "best.pt"), checkpoint(tmp_path / "run")
+    assert (best["step"], last["step"]) == (2, 4)
+    torch.testing.assert_close(last["model"], best["model"], atol=0, rtol=0)
+
+
+def test_what_accumulation_and_patience_refuse(shapes, tmp_path):
+    np.save(tmp_path / "unlabelled.npy", class_images(40, 0)[0])
+    refuse(SCRIPT, f"--data unlabelled.npy {TINY} --patience 2", tmp_path, "--patience", "classes")
+    refuse(SCRIPT, f"--data {shapes / 'train'} {TINY} --patience 2 --val-fraction 0", tmp_path, "--val-fraction")
+    refuse(SCRIPT, f"--data {shapes} {TINY} --accumulate 7", tmp_path, "at least 14")
+    refuse(SCRIPT, f"--data {shapes} {TINY} --accumulate 2 --batch-size 9", tmp_path, "multiple of 2", processes=2)
 
 
 def test_embeddings_are_what_knn_and_the_classifier_use(shapes, tmp_path):
@@ -238,5 +282,28 @@ def test_loose_grey_images_fewer_than_a_batch(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", documented_commands("train_byol", "torchrun"), ids=lambda flags: flags[1])
 def test_documented_recipes_run(flags, shapes, tmp_path):
-    succeed(SCRIPT, shrink(flags, shapes), tmp_path, processes=2)
+    succeed(SCRIPT, f"{shrink(flags, shapes)} --batch-size 16", tmp_path, processes=2)
     assert rows(tmp_path / "run", "test")[0]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "side", "encoder", "features"),
+    [("cifar10", 32, 11_168_832, 512), ("imagenet", 224, 23_508_032, 2048)],  # the first has a 3 x 3 stem
+)
+def test_documented_recipes_have_the_published_sizes(data, side, encoder, features):
+    (flags,) = [flags for flags in documented_commands("train_byol", "torchrun") if flags[1] == data]
+    args = byol.parse_args(flags)
+    vars(args).update(channels=3, image_size=side, small_stem=side <= 64, classes=[])
+    with torch.device("meta"):
+        model = byol.build_model(args, torch.device("meta"))
+    found = [sum(map(torch.numel, part.parameters())) for part in (model.encoder, model.projector, model.predictor)]
+    assert found == [encoder, (features + 2 + 256) * 4096, (256 + 2 + 256) * 4096]  # 2 for BatchNorm
+
+
+@pytest.mark.slow
+def test_the_documented_probe_trains_the_head_alone(shapes, tmp_path):
+    (flags,) = [flags for flags in documented_commands("train_classifier") if "runs/imagenet/last.pt" in flags]
+    succeed(SCRIPT, f"--data {shapes} {TINY} --steps 1 --out runs/imagenet", tmp_path)
+    succeed("train_classifier.py", shrink(flags, shapes), tmp_path)
+    pretrained, probe = (checkpoint(tmp_path / out)["model"] for out in ("runs/imagenet", "run"))
+    assert all(torch.equal(pretrained[name], probe[name]) for name in probe if name.startswith("encoder."))
