@@ -9,9 +9,11 @@ import pytest
 import pytorch_msssim
 import torch
 from PIL import Image
-from support.launch import checkpoint, refuse, rows, succeed
+from support.documented import documented_commands
+from support.launch import Job, checkpoint, refuse, rows, succeed
 from torch.distributions import Bernoulli, Normal, kl_divergence
 
+import common
 import train_mmd_vae as vae
 
 SCRIPT = "train_mmd_vae.py"
@@ -66,6 +68,60 @@ def test_mmd_is_unbiased_and_sees_collapse_at_any_latent_size():
 )
 def test_the_family(alpha, lam, expected):
     assert vae.objective(100, 10, 1, Namespace(alpha=alpha, lam=lam)) == expected
+
+
+def copied_loss(outputs, inputs, mean, log_var, latents, prior, alpha, lam):
+    """The widely copied form, term by term, for pixels from -1 to 1."""
+
+    def kernel_mean(a, b):
+        return torch.stack([torch.exp(-(x - y).square().mean() / len(x)) for x in a for y in b]).mean()
+
+    mmd = kernel_mean(latents, latents) + kernel_mean(prior, prior) - 2 * kernel_mean(latents, prior)
+    kl = (mean**2 + log_var.exp() - log_var - 1).sum(1).mean() / inputs[0].numel()
+    return (outputs - inputs).square().mean() + (1 - alpha) * kl + (alpha + lam - 1) * mmd
+
+
+@pytest.mark.parametrize(("alpha", "their_lam"), [(1, 1), (0.25, 3)])
+def test_a_step_of_the_copied_form_has_its_loss_and_gradient(alpha, their_lam, group, tmp_path):
+    values = 6 * 6 * 3
+    lam = 1 - alpha + (alpha + their_lam - 1) * values / 2  # as the page says
+    pixels = np.random.RandomState(0).randint(0, 256, (10, 6, 6, 3), np.uint8)
+    np.save(tmp_path / "set.npy", pixels)
+    flags = f"--data {tmp_path}/set.npy {TINY} --out {tmp_path}/run --val-fraction 0 --steps 1"
+    flags += f" --likelihood mse --kernel wide-rbf --biased-mmd --alpha {alpha} --lambda {lam}"
+    args = vae.parse_args(flags.split())
+    vae.train(args, torch.device("cpu"))
+    (row,) = rows(tmp_path / "run", "train")
+
+    model = vae.build_model(args, torch.device("cpu"))  # the weights, batch and draws of that step
+    inputs = torch.from_numpy(pixels).permute(0, 3, 1, 2)[common.batch_indices(10, 10, 0, 1)] / 255
+    common.seed_step(0, 1)
+    prior, noise = torch.randn(10, 2, 3).unbind(1)
+    mean, log_var = model.encode(inputs)
+    latents = mean + (log_var / 2).exp() * noise
+    outputs, _ = model.predict(model.features(latents), inputs)
+    theirs = copied_loss(2 * outputs - 1, 2 * inputs - 1, mean, log_var, latents, prior, alpha, their_lam)
+    theirs.backward()
+    norm = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]).norm()
+    assert row["loss"] == pytest.approx(values / 2 * (theirs.item() + math.log(math.pi / 2)), rel=1e-5)
+    assert row["grad_norm"] == pytest.approx(values / 2 * norm.item(), rel=1e-4)
+
+
+def test_the_copied_kernel_hardly_sees_collapse_in_many_dimensions():
+    for latent, expected in [(2, 1 / 6), (16, 0.0041)]:  # closed forms, from the Gaussian integrals
+        mmd = vae.squared_mmd(torch.zeros(2, latent), torch.randn(2000, latent), "wide-rbf", biased=True)
+        assert mmd.item() == pytest.approx(expected, rel=0.15)
+
+
+def test_the_eight_gpu_recipe_has_the_documented_size():
+    encoder = (27 + 1) * 64 + (9 * 64 + 1) * 128 + (9 * 128 + 1) * 256 + (8 * 8 * 256 + 1) * 1024 + 1025 * 128
+    decoder = 65 * 1024 + 1025 * 8 * 8 * 256 + (9 * 256 + 1) * 512 + (9 * 128 + 1) * 256 + (9 * 64 + 1) * 12
+    (flags,) = {tuple(flags) for flags in documented_commands("train_mmd_vae", "torchrun")}
+    args = vae.parse_args([*flags, f"--image-size={vae.PHOTO_SIZE}"])
+    args.channels = 3
+    with torch.device("meta"):
+        model = vae.build_model(args, torch.device("meta"))
+    assert sum(weight.numel() for weight in model.parameters()) == encoder + decoder + 3 == 35_622_671
 
 
 def linear_gaussian(mean, variance):
@@ -185,6 +241,34 @@ def test_a_plain_autoencoder_reports_no_likelihood(shapes, tmp_path):
 def test_weights_that_reward_a_mismatch_are_refused(tmp_path):
     refuse(SCRIPT, "--alpha 0.25 --lambda 0.5", tmp_path, "reward", "--lambda 0.75")
     refuse(SCRIPT, "--alpha 1.5", tmp_path, "--alpha", "at most 1")
+
+
+SCRIPTED_VAL = """
+import common
+log_val = common.RunFolder.log_val
+def scripted(run, metrics):
+    if run.step == {stop}:
+        raise SystemExit(1)
+    return log_val(run, metrics | {{"loss": [5, 2, 4, 3, 1][run.step // 2 - 1]}})
+common.RunFolder.log_val = scripted
+"""
+
+
+@pytest.mark.slow
+def test_early_stopping_survives_a_resume_and_restores_the_best_with_its_gaussian(shapes, tmp_path):
+    flags = f"--data {shapes} {TINY} --steps 40 --patience 2"  # evaluates twenty times, so every second step
+    with Job(SCRIPT, flags, tmp_path, 2, prelude=SCRIPTED_VAL.format(stop=8)) as job:
+        assert all(job.wait().codes)
+    succeed(SCRIPT, flags, tmp_path, processes=2, prelude=SCRIPTED_VAL.format(stop=None))
+    assert [row["step"] for row in rows(tmp_path / "run", "val")] == [2, 4, 6, 8]
+    best, last = checkpoint(tmp_path / "run", "best.pt"), checkpoint(tmp_path / "run")
+    assert (best["step"], last["step"]) == (4, 8) and len(rows(tmp_path / "run", "test")) == 1
+    torch.testing.assert_close(last["model"], best["model"], atol=0, rtol=0)
+    for name in ("best", "last"):
+        succeed(SCRIPT, f"--checkpoint run/{name}.pt --sample 1 --fitted --to {name}", tmp_path)
+    assert np.array_equal(*(Image.open(tmp_path / name / "000000.png") for name in ("best", "last")))
+    torch.testing.assert_close(last["run"]["fitted"][1:], best["run"]["fitted"][1:], atol=0, rtol=0)
+    refuse(SCRIPT, f"--data {shapes}/train --patience 2 --val-fraction 0", tmp_path, "--patience", "val")
 
 
 @pytest.mark.parametrize("flags", ["--latent 2", "--latent 512", "--decoder pixelcnn --likelihood logistic --alpha 1"])
