@@ -51,6 +51,53 @@ PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed s
 # ---- Model ----
 
 
+class Conditionals(nn.Module):
+    """p(x_j | the visible variables), for many j in one pass. Each --network adds its layers and a `forward`.
+
+    That takes (B, N) levels and their mask, and gives the (B, N, P) parameters of each variable's distribution, or only
+    those of (B, M) `targets`. Another distribution needs only its P in `outputs`, and its formula in `nats`.
+    """
+
+    def __init__(self, shape: tuple[int, ...], levels: int, head: str) -> None:
+        super().__init__()
+        self.shape = shape
+        self.levels = levels
+        self.logistic = head == "logistic"
+        self.outputs = 3 * COMPONENTS if self.logistic else levels  # P
+
+    def nats(self, outputs: Tensor, values: Tensor) -> Tensor:
+        """-log p(values) under the distributions `outputs`, whose leading dimensions broadcast with them."""
+        if not self.logistic:
+            log_probs = outputs.log_softmax(-1)
+            return -log_probs.take_along_dim(values[..., None], -1)[..., 0]
+        logits, means, log_scales = outputs.movedim(-1, 0).contiguous().chunk(3)  # each (COMPONENTS, ...)
+        top = self.levels - 1
+        sharpness = (2 - log_scales).clamp(-2, 7).exp()  # 1 / scale
+        errors = (2 * values / top - 1 - means) * sharpness  # the levels span -1 to 1
+        half_bin = sharpness / top
+        # A logistic's mass in a bin is a product of three factors. The end bins are open, and keep one each.
+        has_upper_edge = values < top
+        has_lower_edge = values > 0
+        log_mass = F.logsigmoid(errors + half_bin) * has_upper_edge
+        log_mass = log_mass + F.logsigmoid(half_bin - errors) * has_lower_edge
+        width_factor = -torch.expm1(-2 * half_bin)
+        log_mass = log_mass + width_factor.log() * (has_lower_edge & has_upper_edge)
+        return -(logits.log_softmax(0) + log_mass).logsumexp(0)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def pick(x: Tensor, targets: Tensor | None) -> Tensor:
+    """From (B, N, ...) to the (B, M, ...) of some variables of each image. None stands for all."""
+    if targets is None:
+        return x
+    starts = x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
+    rows = x.flatten(0, 1).index_select(0, (starts + targets).flatten())  # whose gradient is cheaper than indexing's
+    return rows.unflatten(0, targets.shape)
+
+
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -104,19 +151,12 @@ class UNet(nn.Module):
         return self.after(x + inner)
 
 
-class Predictor(nn.Module):
-    """p(x_j | the visible variables), for all j in one pass. Pixels enter as numbers, and codes embedded.
-
-    The script uses only `shape`, `levels`, `forward`, `nats` and the device of `position`. So another distribution
-    needs only its number of parameters P in `head`, and its formula in `nats`.
-    """
+class Predictor(Conditionals):
+    """--network unet. Pixels enter as numbers, and codes embedded."""
 
     def __init__(self, shape: tuple[int, ...], levels: int, codes: bool, head: str, width: int, depth: int) -> None:
-        super().__init__()
+        super().__init__(shape, levels, head)
         channels, *size = shape
-        self.shape = shape
-        self.levels = levels
-        self.logistic = head == "logistic"
         self.embedding = nn.Embedding(levels, width) if codes else None
         features = width + 2 if codes else 5  # F, of each variable
         kernel_size = 1 if codes else 5
@@ -124,11 +164,9 @@ class Predictor(nn.Module):
         self.position = nn.Parameter(torch.zeros(1, width, *size))
         self.body = UNet(width, depth, max(size))
         self.norm = nn.LayerNorm(width)
-        parameters = 3 * COMPONENTS if self.logistic else levels  # P
-        self.head = nn.Linear(width, channels * parameters)
+        self.head = nn.Linear(width, channels * self.outputs)
 
-    def forward(self, values: Tensor, visible: Tensor) -> Tensor:
-        """From (B, N) levels and their mask, the (B, N, P) parameters of each variable's distribution."""
+    def forward(self, values: Tensor, visible: Tensor, targets: Tensor | None = None) -> Tensor:
         if self.embedding:
             features = self.embedding(values)
         else:  # pure black and white are common, and say more about the neighbours than their brightness does
@@ -142,32 +180,23 @@ class Predictor(nn.Module):
         x = self.body(self.stem(x) + self.position)
         x = self.norm(x.movedim(1, 3))  # (B, H, W, width)
         x = self.head(x).float().unflatten(3, (self.shape[0], -1))  # (B, H, W, C, P)
-        return x.movedim(3, 1).flatten(1, 3)
-
-    def nats(self, outputs: Tensor, values: Tensor) -> Tensor:
-        """-log p(values) under the distributions `outputs`, whose leading dimensions broadcast with them."""
-        if not self.logistic:
-            log_probs = outputs.log_softmax(-1)
-            return -log_probs.take_along_dim(values[..., None], -1)[..., 0]
-        logits, means, log_scales = outputs.movedim(-1, 0).contiguous().chunk(3)  # each (COMPONENTS, ...)
-        top = self.levels - 1
-        sharpness = (2 - log_scales).clamp(-2, 7).exp()  # 1 / scale
-        errors = (2 * values / top - 1 - means) * sharpness  # the levels span -1 to 1
-        half_bin = sharpness / top
-        # A logistic's mass in a bin is a product of three factors. The end bins are open, and keep one each.
-        has_upper_edge = values < top
-        has_lower_edge = values > 0
-        log_mass = F.logsigmoid(errors + half_bin) * has_upper_edge
-        log_mass = log_mass + F.logsigmoid(half_bin - errors) * has_lower_edge
-        width_factor = -torch.expm1(-2 * half_bin)
-        log_mass = log_mass + width_factor.log() * (has_lower_edge & has_upper_edge)
-        return -(logits.log_softmax(0) + log_mass).logsumexp(0)
+        return pick(x.movedim(3, 1).flatten(1, 3), targets)
 
 
 def to_levels(pixels: Tensor, args: Namespace) -> Tensor:
     """(B, N) values below --levels: the nearest of that many evenly spaced shades. Codes stay as they are."""
     values = pixels.flatten(1).long()
     return values if args.codes else (values * (args.levels - 1) + 127) // 255
+
+
+def flip(pixels: Tensor, flips: str, coins: Tensor) -> Tensor:
+    """Mirror (B, C, H, W) images by (B, 3) coins. "all" gives each of a square's eight symmetries the same chance."""
+    mirror, invert, transpose = coins.T[..., None, None, None]
+    pixels = torch.where(mirror, pixels.flip(3), pixels)
+    if flips == "all":
+        pixels = torch.where(invert, pixels.flip(2), pixels)
+        pixels = torch.where(transpose, pixels.mT, pixels)
+    return pixels
 
 
 # ---- Masks ----
@@ -257,6 +286,15 @@ def chain_of(members: Tensor, ranks: Tensor) -> Tensor:
 # ---- Loss ----
 
 
+def draw_targets(visible: Tensor, count: int) -> Tensor:
+    """(B, M) hidden variables of each image, at random; where too few are hidden, visible ones make up the number.
+
+    Their loss estimates that of all hidden variables. A fixed M spares a GPU the wait for a count.
+    """
+    noise = torch.rand(visible.shape) - visible.float()
+    return noise.topk(min(count, visible.shape[1]), sorted=False).indices
+
+
 def hidden_loss(nats: Tensor, visible: Tensor) -> Tensor:
     """Nats for each hidden variable. All of them are trained on, although a chain reads only the next."""
     hidden = ~visible
@@ -267,7 +305,7 @@ def hidden_loss(nats: Tensor, visible: Tensor) -> Tensor:
 # ---- Evaluation ----
 
 
-def estimate_nats(model: Predictor, values: Tensor, chain: Tensor, t: Tensor, any_order: bool) -> Tensor:
+def estimate_nats(model: Conditionals, values: Tensor, chain: Tensor, t: Tensor, any_order: bool) -> Tensor:
     """(B,) T times the factor at t of each chain, whose mean over t is -log p(query).
 
     If the order is random, any hidden member might have come next, and their mean varies less.
@@ -280,7 +318,7 @@ def estimate_nats(model: Predictor, values: Tensor, chain: Tensor, t: Tensor, an
     return factor * members.sum(1)
 
 
-def exact_nats(model: Predictor, values: Tensor, chain: Tensor) -> Tensor:
+def exact_nats(model: Conditionals, values: Tensor, chain: Tensor) -> Tensor:
     """-log p(query) for one image's (N,) values and chain, with its T passes in batches."""
     members = chain < len(chain)
     every_t = torch.arange(int(members.sum()), device=chain.device)[:, None]  # (T, 1)
@@ -291,7 +329,7 @@ def exact_nats(model: Predictor, values: Tensor, chain: Tensor) -> Tensor:
     return torch.cat(estimates).double().mean()
 
 
-def query_bits(model: Predictor, values: Tensor, indices: Tensor, number: int, args: Namespace) -> Tensor:
+def query_bits(model: Conditionals, values: Tensor, indices: Tensor, number: int, args: Namespace) -> Tensor:
     """(2, B) bits a dimension of each image and of a random subset of it. Index and `number` alone fix the draws."""
     n = values.shape[1]
     generators = [common.generator("query", index, number) for index in indices.tolist()]
@@ -314,14 +352,14 @@ def query_bits(model: Predictor, values: Tensor, indices: Tensor, number: int, a
 
 
 @torch.no_grad()
-def evaluate(model: Predictor, images: "Images", args: Namespace, queries: int = 1) -> dict[str, float]:
+def evaluate(model: Conditionals, images: "Images", args: Namespace, queries: int = 1) -> dict[str, float]:
     """Bits a dimension of whole images (joint) and of random subsets (marginal), with their standard errors."""
     names = ("joint_bpd", "marginal_bpd")
     means = common.Means()
     count = min(args.exact or len(images), len(images))
     chosen = common.shard(torch.arange(count) * len(images) // count)  # evenly spaced, and this rank's part of them
     batches = [batch for batch in chosen.split(1 if args.exact else 32) if len(batch)]
-    loader = load(images, batches, args.workers, model.position.device)
+    loader = load(images, batches, args.workers, device_of(model))
     for indices, pixels in zip(batches, loader, strict=True):
         values = to_levels(pixels, args)
         per_query = [query_bits(model, values, indices, number, args) for number in range(queries)]
@@ -338,7 +376,7 @@ def evaluate(model: Predictor, images: "Images", args: Namespace, queries: int =
 
 
 @torch.no_grad()
-def fill(model: Predictor, values: Tensor, visible: Tensor, order: str, per_pass: int, label: str = "") -> Tensor:
+def fill(model: Conditionals, values: Tensor, visible: Tensor, order: str, per_pass: int, label: str = "") -> Tensor:
     """Draw the hidden variables in the model's order. Those of one pass do not see each other, which costs quality."""
     values = values.clone()
     levels = torch.arange(model.levels, device=values.device)[None]  # (1, K)
@@ -357,11 +395,11 @@ def fill(model: Predictor, values: Tensor, visible: Tensor, order: str, per_pass
     return values
 
 
-def preview(model: Predictor, images: "Images", args: Namespace) -> Tensor:
+def preview(model: Conditionals, images: "Images", args: Namespace) -> Tensor:
     """Four rows: images, their upper halves, those halves completed, and samples; in 64 passes."""
     common.seed_step(args.seed, 0)
     indices = torch.linspace(0, len(images) - 1, 8).long()
-    values = to_levels(images[indices], args).to(model.position.device)
+    values = to_levels(images[indices], args).to(device_of(model))
     hidden = read_region("bottom", model.shape).to(values.device)
     visible = ~hidden.expand_as(values)
     masks = torch.cat([visible, torch.zeros_like(visible)])  # a sample starts with nothing visible
@@ -373,7 +411,7 @@ def preview(model: Predictor, images: "Images", args: Namespace) -> Tensor:
     return torchvision.utils.make_grid(rows.unflatten(1, model.shape), nrow=8)
 
 
-def validate(model: Predictor, data: "Splits", run: common.RunFolder) -> None:
+def validate(model: Conditionals, data: "Splits", run: common.RunFolder) -> None:
     """Draw a picture, log a val row, and keep the best weights."""
     model.eval()
     split = "val" if "val" in data else "train"
@@ -387,17 +425,23 @@ def validate(model: Predictor, data: "Splits", run: common.RunFolder) -> None:
 # ---- Training ----
 
 
-def build_model(args: Namespace, device: torch.device) -> Predictor:
+def build_model(args: Namespace, device: torch.device) -> Conditionals:
     common.seed_step(args.seed, 0)
-    model = Predictor(image_shape(args), args.levels, args.codes, args.head, args.width, args.depth)
+    shape = image_shape(args)
+    model: Conditionals
+    match getattr(args, "network", "unet"):
+        case "unet":
+            model = Predictor(shape, args.levels, args.codes, args.head, args.width, args.depth)
+        case "paper":
+            model = PaperNetwork(shape, args.levels, args.head, args.width, args.depth)
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def distribute(live: Predictor, args: Namespace) -> Any:
+def distribute(live: Conditionals, args: Namespace) -> Any:
     """The module that a training step calls: `live` under DDP."""
     wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
     # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    blank = torch.zeros(1, math.prod(live.shape), dtype=torch.long, device=live.position.device)
+    blank = torch.zeros(1, math.prod(live.shape), dtype=torch.long, device=device_of(live))
     wrapped(blank, blank.bool()).sum().backward()
     return torch.compile(wrapped) if args.compile else wrapped
 
@@ -419,7 +463,8 @@ def train(args: Namespace, device: torch.device) -> None:
     live = build_model(args, device)  # the weights that are trained
     model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
     ddp_model = distribute(live, args)
-    optimizer = Muon(decay_groups(live.parameters(), args.weight_decay), args.lr)
+    groups = decay_groups(live.parameters(), args.weight_decay)
+    optimizer = Muon(groups, args.lr) if args.optimizer == "muon" else torch.optim.AdamW(groups, args.lr, fused=True)
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
@@ -439,9 +484,14 @@ def train(args: Namespace, device: torch.device) -> None:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         common.seed_step(args.seed, step)
         # On a bad image, next_batch saves the step before and ends the run.
-        step_values = to_levels(run.next_batch(batches), args)
+        pixels = run.next_batch(batches)
         with device:  # drawn for the global batch, so that the number of processes changes nothing
-            step_masks = common.shard(training_masks(args))
+            masks = training_masks(args)
+            step_masks = common.shard(masks)
+            step_targets = common.shard(draw_targets(masks, args.targets)) if args.targets else None
+            if args.flips != "none":
+                pixels = flip(pixels, args.flips, common.shard(torch.rand(args.batch_size, 3) < 0.5))
+        step_values = to_levels(pixels, args)
 
         live.train()
         optimizer.zero_grad()
@@ -449,9 +499,11 @@ def train(args: Namespace, device: torch.device) -> None:
             ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
             values = step_values[micro_batch]
             visible = step_masks[micro_batch]
+            targets = None if step_targets is None else step_targets[micro_batch]
             with autocast:
-                outputs = ddp_model(values, visible)
-            loss = hidden_loss(live.nats(outputs, values), visible)
+                outputs = ddp_model(values, visible, targets)
+            nats = live.nats(outputs, pick(values, targets))
+            loss = hidden_loss(nats, pick(visible, targets))
             share = len(values) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
             scaler.scale(loss * share).backward()
             run.means.add(len(values), loss=loss)
@@ -494,6 +546,78 @@ def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
         start = end
         end += math.ceil((count - start) / left)
         yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+
+
+# ---- The paper's network (--network paper) ----
+
+
+def norm_and_conv(inputs: int, outputs: int) -> nn.Sequential:
+    norm = nn.GroupNorm(math.gcd(inputs, 32), inputs, eps=1e-6)
+    return nn.Sequential(norm, nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
+
+
+class PaperBlock(nn.Module):
+    """DDPM's residual block, which is told t, and then attention of one head. Both start as the identity."""
+
+    def __init__(self, inputs: int, width: int, attends: bool = True) -> None:
+        super().__init__()
+        self.shortcut = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
+        self.first = norm_and_conv(inputs, width)
+        self.time = nn.Linear(4 * width, width)
+        self.second = norm_and_conv(width, width)
+        nn.init.zeros_(self.second.get_parameter("2.weight"))
+        self.attends = attends
+        if attends:
+            self.norm = nn.GroupNorm(math.gcd(width, 32), width, eps=1e-6)
+            self.attention = nn.MultiheadAttention(width, 1, batch_first=True)
+            nn.init.zeros_(self.attention.out_proj.weight)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        hidden = self.first(x) + self.time(time)[..., None, None]
+        x = self.shortcut(x) + self.second(hidden)
+        if not self.attends:
+            return x
+        tokens = self.norm(x).flatten(2).mT  # (B, H * W, width)
+        attended, _ = self.attention(tokens, tokens, tokens, need_weights=False)
+        return x + attended.mT.reshape_as(x)
+
+
+class PaperNetwork(Conditionals):
+    """ARDM's U-Net, which stays at full size. A quarter of its input channels embed the pixels' levels."""
+
+    def __init__(self, shape: tuple[int, ...], levels: int, head: str, width: int, depth: int) -> None:
+        super().__init__(shape, levels, head)
+        channels = shape[0]
+        quarter = math.ceil(width / 4)
+        self.stem = nn.Conv2d(2 * channels, width - quarter, 3, padding=1)
+        self.embedding = nn.Embedding(levels, quarter)
+        self.merge = nn.Linear(channels * quarter, quarter)
+        self.frequencies = nn.Buffer(torch.logspace(0, -3, 2 * quarter), persistent=False)
+        self.time = nn.Sequential(nn.Linear(4 * quarter, 4 * width), nn.SiLU(), nn.Linear(4 * width, 4 * width))
+        self.down = nn.ModuleList(PaperBlock(width, width) for _ in range(depth))
+        self.middle = nn.ModuleList([PaperBlock(width, width), PaperBlock(width, width, attends=False)])
+        self.up = nn.ModuleList(PaperBlock(2 * width, width) for _ in range(depth + 1))
+        self.head = norm_and_conv(width, channels * self.outputs)
+        nn.init.zeros_(self.head.get_parameter("2.weight"))
+
+    def forward(self, values: Tensor, visible: Tensor, targets: Tensor | None = None) -> Tensor:
+        angles = visible.sum(1, keepdim=True) * self.frequencies
+        time = F.silu(self.time(torch.cat([angles.sin(), angles.cos()], 1)))
+        mask = visible.unflatten(1, self.shape)
+        values = values.unflatten(1, self.shape).where(mask, self.levels // 2)
+        shades = (2 * values / (self.levels - 1) - 1) * mask
+        embedded = self.merge(self.embedding(values.movedim(1, 3)).flatten(3))  # (B, H, W, width / 4)
+        x = torch.cat([self.stem(torch.cat([shades, mask], 1)), embedded.movedim(3, 1)], 1)
+        skips = [x]
+        for block in self.down:
+            x = block(x, time)
+            skips.append(x)
+        for block in self.middle:
+            x = block(x, time)
+        for block in self.up:
+            x = block(torch.cat([x, skips.pop()], 1), time)
+        x = self.head(x).float().unflatten(1, (self.shape[0], -1))  # (B, C, P, H, W)
+        return pick(x.movedim(2, 4).flatten(1, 3), targets)
 
 
 # ---- Optimiser and weight averaging (--ema) ----
@@ -615,12 +739,12 @@ def open_named(path: Path, args: Namespace) -> tuple["Images", list[str]]:
 
 
 @torch.no_grad()
-def score(model: Predictor, path: Path, args: Namespace) -> None:
+def score(model: Conditionals, path: Path, args: Namespace) -> None:
     images, names = open_named(path, args)
 
     def bits_per_dimension(index: int) -> float:
         common.seed_step(args.seed, 0)  # a random order is the same for all images
-        pixels = images[torch.tensor([index])].to(model.position.device)
+        pixels = images[torch.tensor([index])].to(device_of(model))
         values = to_levels(pixels, args)
         chain = places(args.order, model.shape[2], torch.rand(values.shape)).to(values.device)
         nats = exact_nats(model, values[0], chain[0]).item()
@@ -631,9 +755,9 @@ def score(model: Predictor, path: Path, args: Namespace) -> None:
         common.print_row(file=name, bpd=bpd)
 
 
-def inpaint(model: Predictor, images: "Images", hidden: Tensor, args: Namespace) -> Iterator[Tensor]:
+def inpaint(model: Conditionals, images: "Images", hidden: Tensor, args: Namespace) -> Iterator[Tensor]:
     """Each image with its (N,) hidden variables drawn: (C, H, W) codes, or pixels from 0 to 1."""
-    device = model.position.device
+    device = device_of(model)
     visible = ~hidden.to(device)
 
     def fill_batch(indices: Tensor) -> Tensor:
@@ -651,7 +775,7 @@ def inpaint(model: Predictor, images: "Images", hidden: Tensor, args: Namespace)
         yield from batch
 
 
-def use(model: Predictor, args: Namespace) -> None:
+def use(model: Conditionals, args: Namespace) -> None:
     """--inpaint, and --sample, which inpaints the whole of blank images."""
     source = Path(args.inpaint or args.checkpoint)
     if args.inpaint:
@@ -778,6 +902,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=16, help="samples per update over all processes")
+    add("--optimizer", choices=["muon", "adamw"], default="muon", help="adamw wants a lower --lr in large networks")
     add("--lr", type=amount, default=0.015, help="peak learning rate")
     add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
     add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
@@ -790,6 +915,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--order", choices=["spaced", "natural", "random"], help="None: spaced, or random with --mask uniform")
     add("--levels", type=number(int, 2, 2**16), help="values of a variable; None: 256, or the size of the codebook")
     add("--head", choices=["logistic", "softmax"], help="None: a mixture of logistics for pixels of over 32 levels")
+    add("--targets", type=count, help="hidden variables of an image that the loss is estimated from; None: all")
+    add("--flips", choices=["none", "mirror", "all"], default="none", help="all: also upside down and quarter turns")
+    add("--network", choices=["unet", "paper"], default="unet", help="paper: theirs at --width 256 --depth 32")
     add("--width", type=size, help="channels at full size, doubling up to 256 below; None: 16, or 128 for codes")
     add("--depth", type=few, default=1, help="residual blocks at each size, each way")
     add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
@@ -834,6 +962,18 @@ def run_length(args: Namespace, count: int) -> int:
     return args.steps or (steps if args.epochs else min(steps, STEPS))
 
 
+def check_network(args: Namespace) -> None:
+    network = getattr(args, "network", "unet")
+    flips = getattr(args, "flips", "none")
+    _, height, width = image_shape(args)
+    if args.codes and (network != "unet" or flips != "none"):
+        raise UserError("--network and --flips are for pixels, not codes: leave them out")
+    if flips == "all" and height != width:
+        raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
+    if network != "unet" and args.width < 4:
+        raise UserError(f"--network {network} needs a --width of at least 4")
+
+
 def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     """The splits, of pixels or codes. Chooses the settings that depend on them: `args` does not change after this."""
     if not args.eval and args.batch_size < WORLD * args.accumulate:  # evaluation has batches of its own
@@ -853,6 +993,7 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
         if args.levels > 256:
             raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
+    check_network(args)
     if args.order is None:
         args.order = "random" if args.mask == "uniform" else "spaced"
     if args.reweight is None:
@@ -861,7 +1002,7 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     return data
 
 
-def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Predictor:
+def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Conditionals:
     """The trained model, in eval mode. It takes (B, N) levels and their mask; see its `nats`, and `fill`."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
