@@ -178,12 +178,11 @@ class Recipe(NamedTuple):
     """A head. It changes the cosines between embeddings and centres by a margin m, and scales them into logits."""
 
     scale: float
-    margin: float = 0
+    margin: float = 0  # one above 1 is a factor on the angle
     weight: float = 1  # of the loss
     detached: bool = False  # whether only the value has the margin, while the slope in the cosine stays 1
     true: Callable = lambda cos, m, quality: cos  # changes the (B, 1) cosines with the true person's centre
     others: Callable = lambda cos, m: cos  # changes the (B, K) cosines with the other centres
-    multiplies: bool = False  # whether m is a factor on the angle, and so at least 1
     adaptive: bool = False  # whether `true` needs the images' quality, which is otherwise left at 0
 
 
@@ -193,13 +192,9 @@ HEADS = {
     "normface": Recipe(30),
     "cosface": Recipe(64, 0.35, true=lambda cos, m, _: cos - m),
     "arcface": Recipe(64, 0.5, true=lambda cos, m, _: capped_cos(angle(cos) + m)),
-    "sphereface": Recipe(30, 1.5, detached=True, multiplies=True, true=lambda cos, m, _: falling_cos(m * angle(cos))),
-    "sphereface-r1": Recipe(
-        30, 1.5, 50 / 30, detached=True, multiplies=True, true=lambda cos, m, _: capped_cos(m * angle(cos))
-    ),
-    "sphereface-r2": Recipe(
-        60, 1.4, 50 / 60, detached=True, multiplies=True, others=lambda cos, m: (angle(cos) / m).cos()
-    ),
+    "sphereface": Recipe(30, 1.5, detached=True, true=lambda cos, m, _: falling_cos(m * angle(cos))),
+    "sphereface-r1": Recipe(30, 1.5, 50 / 30, detached=True, true=lambda cos, m, _: capped_cos(m * angle(cos))),
+    "sphereface-r2": Recipe(60, 1.4, 50 / 60, detached=True, others=lambda cos, m: (angle(cos) / m).cos()),
     "sphereface2": Recipe(
         40, 0.4, 10 / 40, detached=True, true=lambda cos, m, _: cubic(cos) - m, others=lambda cos, m: cubic(cos) + m
     ),
@@ -1170,10 +1165,6 @@ def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
 # ---- insightface's packs ----
 
 MAGIC = 0xCED7230A  # starts each record of a .rec file, and each part of one
-# A record's first 40 bytes. `size` has a flag in its top 3 bits. `count` labels follow `ids`, and then the image.
-RECORD = np.dtype(
-    [("magic", "<u4"), ("size", "<u4"), ("count", "<u4"), ("label", "<f4"), ("ids", "V16"), ("labels", "<f4", 2)]
-)
 
 
 class PackedFile(io.BytesIO):
@@ -1191,8 +1182,8 @@ def damaged_pack(stream: BinaryIO, offset: int) -> UserError:
     return UserError(f"{stream.name} or its .idx is truncated or damaged, as byte {offset} shows: fetch both again")
 
 
-def read_record(stream: BinaryIO, offset: int) -> tuple[bytes, bytes]:
-    """The first 40 bytes that a record would have if it were in one part, and its image."""
+def read_record(stream: BinaryIO, offset: int) -> tuple[tuple[float, ...], bytes]:
+    """A record's one or more labels, and its image."""
     stream.seek(offset)
     parts: list[bytes] = []
     flag = 1
@@ -1203,32 +1194,30 @@ def read_record(stream: BinaryIO, offset: int) -> tuple[bytes, bytes]:
         if magic != MAGIC or len(parts[-1]) < size:
             raise damaged_pack(stream, offset)
         stream.read(-size % 4)
-    payload = struct.pack("<I", MAGIC).join(parts)
+    payload = struct.pack("<I", MAGIC).join(parts)  # a count, a label, 16 bytes of ids, `count` labels, the image
     count = int.from_bytes(payload[:4], "little")
-    return struct.pack("<II32s", MAGIC, 0, payload), payload[24 + 4 * count :]
+    image_start = 24 + 4 * count
+    if len(payload) < image_start:
+        raise damaged_pack(stream, offset)
+    labels = struct.unpack_from(f"<{count}f", payload, 24) if count else struct.unpack_from("<f", payload, 4)
+    return labels, payload[image_start:]
 
 
-def read_headers(stream: BinaryIO, offsets: np.ndarray) -> np.ndarray:
-    """A RECORD for each offset. Little else is read, since a pack may have hundreds of gigabytes."""
-    starts = np.fromiter((os.pread(stream.fileno(), 40, offset) for offset in offsets), "S40")
-    headers = starts.view(RECORD)
-    for row in np.flatnonzero((headers["magic"] != MAGIC) | (headers["size"] >= 2**29)):  # damaged, or in parts
-        starts[row], _ = read_record(stream, offsets[row])
-    return headers
+def first_labels(stream: BinaryIO, offsets: np.ndarray) -> np.ndarray:
+    records = (read_record(stream, offset) for offset in offsets)
+    return np.fromiter((labels[0] for labels, _ in records), float)
 
 
-def person_of(headers: np.ndarray) -> np.ndarray:
-    return np.where(headers["count"] > 0, headers["labels"][:, 0], headers["label"])
-
-
-def pack_labels(stream: BinaryIO, offsets: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    """Each image's person. Sound (K, 2) ranges of their keys, which count from 1, spare a visit to every record."""
-    starts, ends = ranges.astype(int).T - 1
-    if np.array_equal([*starts, len(offsets)], [0, *ends]) and (starts < ends).all():
-        people = person_of(read_headers(stream, offsets[starts]))
-        if np.array_equal(people, person_of(read_headers(stream, offsets[ends - 1]))):
-            return people.repeat(ends - starts)
-    return person_of(read_headers(stream, offsets))
+def pack_labels(stream: BinaryIO, offsets: np.ndarray, first_keys: np.ndarray) -> np.ndarray:
+    """Each image's person. The key of each person's first image, if sound, spares reading hundreds of gigabytes."""
+    bounds = np.append(first_keys.astype(int) - 1, len(offsets))  # keys count from 1
+    sizes = np.diff(bounds)
+    if bounds[0] == 0 and (sizes > 0).all():
+        first = first_labels(stream, offsets[bounds[:-1]])
+        last = first_labels(stream, offsets[bounds[1:] - 1])
+        if np.array_equal(first, last):
+            return first.repeat(sizes)
+    return first_labels(stream, offsets)
 
 
 def list_records(file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -1245,13 +1234,12 @@ def list_records(file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         read_record(stream, offsets.max())
         if stream.read(1):  # records that the index has lost
             raise damaged_pack(stream, stream.tell())
-        first = read_headers(stream, offsets[:1])
-        _, image = read_record(stream, offsets[0])
+        labels, image = read_record(stream, offsets[0])
         is_image = np.ones(len(keys), bool)
-        if keys[0] == 0 and first["count"] and not image:  # it says where the images end, and the people's ranges begin
-            is_image = (keys > 0) & (keys < int(first["labels"][0, 0]))
-        ranges = read_headers(stream, offsets[~is_image][1:])["labels"]
-        people = pack_labels(stream, offsets[is_image], ranges)
+        if keys[0] == 0 and len(labels) > 1 and not image:  # it says where the images end and the people's ranges begin
+            is_image = (keys > 0) & (keys < labels[0])
+        first_keys = first_labels(stream, offsets[~is_image][1:])
+        people = pack_labels(stream, offsets[is_image], first_keys)
     if (people != people.round()).any():
         raise UserError(f"{file} has labels that are no whole numbers: give a pack of faces, labelled by person")
     return keys[is_image], offsets[is_image], people.astype(int)
@@ -1265,8 +1253,8 @@ def read_pack(file: Path) -> "Images":
     def read(key: int) -> bytes:
         row = keys.searchsorted(key)
         with open(file, "rb") as stream:
-            start, image = read_record(stream, offsets[row])
-        if person_of(np.frombuffer(start, RECORD)) != people[row]:
+            labels, image = read_record(stream, offsets[row])
+        if labels[0] != people[row]:
             raise UserError(f"record {key} of {file} is in another person's range: remove its line from the .idx")
         return image
 
@@ -1427,7 +1415,7 @@ def complete_settings(args: Namespace) -> None:
         raise UserError("--partial-fc samples centres for one pass, and so cannot --accumulate: leave one of them out")
     if args.partial_fc and args.head in ("softmax", "sphereface2"):
         raise UserError(f"--partial-fc does not support --head {args.head}, which has a bias: choose another")
-    if args.margin < 1 and recipe.multiplies:
+    if args.margin < 1 < recipe.margin:
         raise UserError(f"--margin multiplies the angle in --head {args.head}: give at least 1")
     if args.margin and not recipe.margin:
         raise UserError(f"--head {args.head} has no --margin: leave it out")

@@ -6,6 +6,7 @@ import pickle
 import random
 import struct
 from argparse import Namespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -174,6 +175,22 @@ def test_a_record_in_the_wrong_range_is_never_mislabelled(files, tmp_path):
     index = file.with_suffix(".idx")
     index.write_text("".join(line for line in index.read_text().splitlines(True) if not line.startswith("2\t")))
     assert face.read_pack(file).labels.tolist() == [0, 0, 1, 1, 1]
+
+
+def test_an_empty_first_image_is_no_index_record_and_a_cut_label_is_damage(files, tmp_path):
+    records = {0: record(2), 1: record(0, files["0/0.png"]), 2: record(1, files["1/0.png"])}
+    assert face.read_pack(write_pack(tmp_path / "pack", records)).labels.tolist() == [2, 0, 1]
+    records[1] = record([0, 9])[:-4]
+    with pytest.raises(UserError, match="truncated or damaged"):
+        face.read_pack(write_pack(tmp_path / "pack", records))
+
+
+def test_an_index_record_spares_reading_the_images_within_a_person_s_range(files, tmp_path):
+    payloads = [record(row // 10, files["0/0.png"]) for row in range(50)]
+    file = write_pack(tmp_path / "pack", indexed(payloads, each=10))
+    with mock.patch.object(face, "read_record", wraps=face.read_record) as read_record:
+        assert face.read_pack(file).labels.tolist() == [row // 10 for row in range(50)]
+    assert read_record.call_count <= 2 + 3 * 5  # the pack's two ends, and three records for each person
 
 
 @pytest.mark.parametrize("suffix", [".rec", ".idx"])
