@@ -6,7 +6,9 @@ the networks work at the resolution of the code grid, the codebook starts from d
 the likelihood is a Gaussian with a learned scale. --data takes a named set, a folder of images, or a .npz or .npy file.
 
     python train_vqvae.py
-    torchrun --nproc_per_node=8 train_vqvae.py --data photos --image-size 128 --width 256 --depth 6 --steps 100000
+    torchrun --nproc_per_node=8 train_vqvae.py --data imagenet --image-size 128 --width 256 --depth 4 --steps 250000 \
+        --batch-size 128 --lr 2e-4 --schedule constant --warmup 0 --weight-decay 0 --clip 0 \
+        --codebook gradient --beta 0.25
     python train_vqvae.py --data photos --patch 32 --noise 0.1 --downsample 2 --codes 1024
     python train_vqvae.py --checkpoint runs/train_vqvae/last.pt --encode photos --to codes.npz
 
@@ -54,7 +56,7 @@ STEPS = 2000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes
 FIXED_PATCHES = 16  # that evaluation cuts from each image under --patch
-TILE = 128  # the side of the squares of codes in which large pictures are worked on
+TILE = 64  # large pictures are worked on in strips of this many rows of codes
 
 # ---- Model ----
 
@@ -749,47 +751,38 @@ def reach(network: nn.Module) -> int:
     return sum(layer.kernel_size[0] // 2 for layer in network.modules() if isinstance(layer, nn.Conv2d))
 
 
-def tiles(shape: Iterable[int], margin: int) -> Iterator[tuple[tuple, tuple, tuple]]:
-    """Cut up a grid. Each tile is three indices: its square, a window with the margin, and the square within that."""
-    height, width = shape
-    for top, left in itertools.product(range(0, height, TILE), range(0, width, TILE)):
+def tiles(height: int, margin: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a grid into strips of TILE rows: where each starts and ends with its margins, and the upper margin's rows."""
+    for top in range(0, height, TILE):
         above = min(top, margin)
-        before = min(left, margin)
-        square = np.s_[..., top : top + TILE, left : left + TILE]
-        window = np.s_[..., top - above : top + TILE + margin, left - before : left + TILE + margin]
-        core = np.s_[..., above : above + TILE, before : before + TILE]
-        yield square, window, core
-
-
-def scaled(index: tuple, factor: int) -> tuple:
-    """Where a part of the grid lies among the pixels."""
-    return ..., *(slice(factor * part.start, factor * part.stop) for part in index[1:])
+        yield top - above, top + TILE + margin, above
 
 
 @torch.no_grad()
 def encode_in_tiles(model: VQVAE, pixels: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
     """The (h, w) codes and the size of (C, H, W) uint8 pixels."""
+    stride = model.stride
     size = pixels.shape[1:]
-    grid = np.empty([math.ceil(side / model.stride) for side in size], np.int32)
-    for square, window, core in tiles(grid.shape, reach(model.encoder)):
-        tile = torch.tensor(pixels[scaled(window, model.stride)], device=model.log_scale.device)
+    strips = []
+    for start, end, above in tiles(math.ceil(size[0] / stride), reach(model.encoder)):
+        tile = torch.tensor(pixels[:, stride * start : stride * end], device=model.log_scale.device)
         _, codes = model.encode(tile[None] / 255)
-        grid[square] = codes[0][core].cpu()
-    return grid, size
+        strips.append(codes[0, above : above + TILE].int().cpu())
+    return torch.cat(strips).numpy(), size
 
 
 @torch.no_grad()
 def decode_in_tiles(model: VQVAE, grid: np.ndarray, size: Iterable[int]) -> np.ndarray:
     """The (C, H, W) uint8 pixels of (h, w) codes."""
     stride = model.stride
-    pixels = np.empty((len(model.log_scale), *np.multiply(grid.shape, stride)), np.uint8)
-    for square, window, core in tiles(grid.shape, reach(model.decoder)):
-        codes = torch.tensor(grid[window].astype(int), device=model.log_scale.device)
-        vectors = model.quantizer.lookup(codes[None])
-        tile = model.decode(vectors, [stride * side for side in codes.shape])[0]
-        pixels[scaled(square, stride)] = tile[scaled(core, stride)].clamp(0, 1).mul(255).round().cpu()
     height, width = size
-    return pixels[:, :height, :width]
+    strips = []
+    for start, end, above in tiles(len(grid), reach(model.decoder)):
+        codes = torch.tensor(grid[start:end].astype(int), device=model.log_scale.device)
+        tile = model.decode(model.quantizer.lookup(codes[None]), (height - stride * start, width))
+        strip = tile[0, :, stride * above : stride * (above + TILE)]
+        strips.append(strip.clamp(0, 1).mul(255).round().byte().cpu())
+    return torch.cat(strips, 1).numpy()
 
 
 def is_native(args: Namespace) -> bool:
@@ -975,9 +968,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
-    add(
-        "--patch", type=number(int, 0, 2**16), default=0, help="side of patches cut at full resolution; 0: scale images"
-    )
+    add("--patch", type=number(int, 0, 2**16), default=0, help="side of patches at full resolution; 0: scale images")
     add("--patches-per-image", type=size, help="cut each time that one is decoded; None: by its size, at least 8")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.documented import documented_commands
+from support.launch import ROOT, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import class_images, write_image
 
 import train_vqvae as vq
@@ -171,6 +172,21 @@ def test_evaluation_pools_the_whole_set_and_warns_of_collapse(group, capsys):
     assert metrics["codes_used"] == len(codes.unique()) and not capsys.readouterr().err
     model.quantizer.codebook[1:] += 1000
     assert vq.evaluate(model, images, images, args)["codes_used"] == 1 and "collapsed" in capsys.readouterr().err
+
+
+def test_the_documented_recipe_builds_the_papers_grid_with_the_stated_weights():
+    in_docs, in_script = (flags for flags in documented_commands("train_vqvae", "torchrun") if "imagenet" in flags)
+    assert in_docs == in_script
+    args = vq.parse_args(in_docs)
+    args.channels = 3
+    model = vq.build_model(args, torch.device("cpu"))
+    blocks = (2 + 4) * (9 * 256 * 256 + 256 + 256 * 256)
+    ends = (48 + 1) * 256 + (256 + 1) * 8 + (9 * 8 + 1) * 256 + (256 + 1) * 48
+    expected = blocks + ends + 512 * (8 + 1) + 3  # the codes with their counts, and the scales
+    assert sum(weight.numel() for weight in model.parameters()) == expected
+    assert f"{expected:,} weights" in (ROOT / "docs" / "vqvae.md").read_text()
+    assert model.encode(torch.rand(1, 3, args.image_size, args.image_size))[1].shape == (1, 32, 32)
+    assert vq.learning_rate(1, args) == vq.learning_rate(250_000, args) == 2e-4
 
 
 # ---- Commands ----
