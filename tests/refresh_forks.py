@@ -64,7 +64,7 @@ def merge(name, parent, base, fork):
 def render(name, head, parent, fork):
     """The text of the patch from the script as it is now to `fork`."""
     script = (ROOT / parent).read_text("utf-8")
-    blob = run("git", "hash-object", "-w", "--stdin", stdin=script).stdout.strip()  # -w: it may not be committed yet
+    blob = run("git", "hash-object", "--stdin", stdin=script).stdout.strip()
     before, after = script.splitlines(keepends=True), fork.splitlines(keepends=True)
     return head + "".join(difflib.unified_diff(before, after, parent, f"train_{name}.py", f"blob {blob[:12]}"))
 
@@ -75,6 +75,7 @@ def write(name, head, parent, fork):
         raise ValueError(f"the fork does not differ from {parent}")
     file = FORKS / f"{name}.patch"
     text = render(name, head, parent, fork)
+    run("git", "hash-object", "-w", parent)  # the next merge needs it, and it may never be committed
     changed = not file.exists() or file.read_text("utf-8") != text
     file.write_text(text, "utf-8")
     return changed

@@ -1,32 +1,353 @@
-"""The diffs of docs/forking.md apply and run."""
+"""Every patch of docs/forks applies, stops and resumes; and the forks of the classifier do what their heads say."""
 
+import importlib.util
+import json
 import re
 import shutil
+import struct
+import subprocess
+import sys
 
-from support.launch import ROOT, checkpoint, rows, succeed
+import numpy as np
+import pytest
+import refresh_forks
+import torch
+import torchvision
+from PIL import Image
+from support.launch import ROOT, Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import CLASSES, write_image
+from sync_copies import OURS
+
+NAMES = sorted(file.stem for file in refresh_forks.FORKS.glob("*.patch"))
+# What makes each fork small. {inputs} is the fixture of that name, and a later --data overrules the first.
+FLAGS = {
+    "conditional_vae": "--width 4 --latent 3 --importance-samples 3",
+    "file_list": "--width 4 --data {inputs}/files.csv",
+    "focal_loss": "--width 4",
+    "fsq": "--width 8 --depth 2 --levels 4 3",
+    "hub_backbone": "--model {backbone} --pretrained --fine-tune",
+    "multi_label": "--width 4 --data {inputs}/images --labels {inputs}/tags.csv --mixup 0.2 --balance",
+    "perceptual": "--width 8 --depth 2 --codes 16 --resnet {resnet}",
+    "randaugment": "--width 4",
+    "regression": "--width 4 --data {inputs}/images --labels {inputs}/numbers.csv --mixup 0.2",
+    "simclr": "--width 4 --hidden 16 --projection 8",
+    "wandb": "--width 4",
+}
+SIGNAL_AT_STEP_3 = """
+import os, signal, common
+begin_step = common.RunFolder.begin_step
+def begin_and_signal(run, step):
+    begin_step(run, step)
+    if step == 3 and common.RANK == common.WORLD - 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+common.RunFolder.begin_step = begin_and_signal
+"""
+# A process of multiprocessing skips the exit handlers, in which wandb closes its files.
+AS_A_PROGRAM = """
+import atexit, multiprocessing.util, os
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update({f"WANDB_{kind}_DIR": os.path.abspath("wandb") for kind in ("CACHE", "CONFIG", "DATA")})
+atexit._clear()
+multiprocessing.util.Finalize(None, atexit._run_exitfuncs, exitpriority=0)
+"""
 
 
-def test_the_documented_fork(shapes, tmp_path):
+def make(name, folder, parent=None):
+    """The fork as a file beside common.py, made as its head says."""
+    file = folder / f"train_{name}.py"
+    parent = parent or refresh_forks.read(name)[1]
+    subprocess.run(
+        ["patch", "--force", "--fuzz=0", "-o", file, parent, f"docs/forks/{name}.patch"], cwd=ROOT, check=True
+    )
+    shutil.copy(ROOT / "common.py", folder)
+    return file
+
+
+def imported(file):
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, file.stem, module)  # where a dataclass looks
+        spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """Noise in which any of the three colours may be lit, with tables: those colours, and 1000 + 10 x their number."""
+    folder = tmp_path_factory.mktemp("inputs")
+    random = np.random.RandomState(0)
+    tables = {"tags": ["file,tags"], "numbers": ["file,number"], "files": ["path,label"]}
+    for index, lit in enumerate(random.randint(0, 2, (150, 3))):
+        write_image(
+            folder / "images" / f"{index}.png", (random.randint(0, 120, (8, 8, 3)) + 130 * lit).astype(np.uint8)
+        )
+        tables["tags"].append(f"{index}.png,{'|'.join(np.compress(lit, CLASSES)) or '|'}")
+        tables["numbers"].append(f"{index}.png,{1000 + 10 * lit.sum()}")
+        tables["files"].append(f"images/{index}.png,{CLASSES[lit[0]]}")
+    for name, lines in tables.items():
+        (folder / f"{name}.csv").write_text("\n".join(lines))
+    return folder
+
+
+def table(file):
+    return dict(line.split(",") for line in file.read_text().splitlines()[1:])
+
+
+def save_backbone(folder, kind, **sizes):
+    """A hub model's folder with random weights, and with pixel statistics that are not ImageNet's."""
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    model.save_pretrained(folder)
+    processor = transformers.ViTImageProcessor(do_resize=False, image_mean=[0.2, 0.5, 0.7], image_std=[0.5, 0.1, 0.3])
+    processor.save_pretrained(folder)
+    return model.eval(), processor
+
+
+VIT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+VIT |= {"image_size": 16, "patch_size": 8}
+
+
+# ---- Every patch ----
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_patch_is_fresh_tidy_and_short(name):
+    head, parent, _ = refresh_forks.read(name)
+    text = (refresh_forks.FORKS / f"{name}.patch").read_text()
+    fork = refresh_forks.apply(name, (ROOT / parent).read_text())
+    is_fresh = fork is not None and text == refresh_forks.render(name, head, parent, fork)
+    assert is_fresh, f"{parent} has changed: run python tests/refresh_forks.py"
+    for check in (["check"], ["format", "--diff"]):
+        result = refresh_forks.run(sys.executable, "-m", "ruff", *check, "--stdin-filename=train_fork.py", stdin=fork)
+        assert result.returncode == 0, result.stdout + result.stderr
+    diff = text.removeprefix(head).splitlines()[2:]
+    assert sum(line[0] in "+-" for line in diff) <= 80
+    assert f"patch -o train_{name}.py {parent} docs/forks/{name}.patch" in head
+    assert f"(forks/{name}.patch)" in (ROOT / "docs" / "forking.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_a_fork_stops_and_resumes_on_two_ranks(name, shapes, inputs, tmp_path):
+    script = make(name, tmp_path)
+    if name == "hub_backbone":
+        save_backbone(tmp_path / "backbone", "dinov2", drop_path_rate=0.2, **VIT)  # its mask token gets no gradient
+    if name == "perceptual":
+        torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "resnet.pt")
+    own = FLAGS[name].format(inputs=inputs, backbone="./backbone", resnet="resnet.pt")
+    flags = f"--data {shapes} --batch-size 10 --precision fp32 --steps 6 --log-every 1 {own}"
+    succeed(script, f"{flags} --out unbroken", tmp_path, processes=2, prelude=AS_A_PROGRAM)
+    with Job(script, f"{flags} --out run", tmp_path, 2, prelude=AS_A_PROGRAM + SIGNAL_AT_STEP_3) as job:
+        assert job.wait().codes == [143, 143], job.stderr
+    stopped = checkpoint(tmp_path / "run")
+    assert stopped["step"] == 3
+    job = succeed(script, f"{flags} --out run", tmp_path, processes=2, prelude=AS_A_PROGRAM)
+    assert "resuming at step 3" in job.stdout
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(stopped["model"], checkpoint(tmp_path / "run")["model"], rtol=0, atol=0)
+    if name == "wandb":
+        assert_mirrored(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_the_commands_at_a_patchs_head_parse(name, tmp_path, monkeypatch):
+    fork = imported(make(name, tmp_path))
+    monkeypatch.setattr(fork.common, "settle", lambda parser, argv, *_: parser.parse_args(argv))  # opens no checkpoint
+    commands = re.findall(rf"(?:python|torchrun).* train_{name}\.py(.*)", refresh_forks.read(name)[0])
+    assert commands
+    for flags in commands:
+        fork.parse_args(flags.split())
+
+
+# ---- The tool ----
+
+
+def test_a_patch_follows_its_script_until_they_conflict(tmp_path, monkeypatch, capsys):
+    for name, folder in {"ROOT": tmp_path, "FORKS": tmp_path, "CONFLICTS": tmp_path / "build"}.items():
+        monkeypatch.setattr(refresh_forks, name, folder)
+    refresh_forks.run("git", "init")
+    script, copy, patch = (tmp_path / name for name in ("train_a.py", "copy.py", "b.patch"))
+    script.write_text("one\ntwo\nthree\nfour\n")
+    copy.write_text("one\ntwo\nthree\nFOUR\n")
+    assert refresh_forks.main(["--save", "b", str(script), str(copy)]) == 0
+    patch.write_text("My head.\n" + patch.read_text())
+
+    script.write_text("one\n2\nthree\nfour\n")  # a line of the context
+    assert refresh_forks.apply("b", script.read_text()) is None
+    assert refresh_forks.main([]) == 0
+    assert refresh_forks.apply("b", script.read_text()) == "one\n2\nthree\nFOUR\n"
+
+    script.write_text("one\n2\nthree\n4\n")
+    before = patch.read_text()
+    assert refresh_forks.main([]) == 1 and patch.read_text() == before
+    remedy = capsys.readouterr().err.split()[-4:]
+    assert refresh_forks.main([*remedy[:2], str(script), remedy[3]]) == 1  # the marks are still there
+    (tmp_path / "build" / "train_b.py").write_text("one\n2\nthree\nIV\n")
+    monkeypatch.chdir(tmp_path)
+    assert refresh_forks.main(remedy) == 0
+    assert refresh_forks.apply("b", script.read_text()) == "one\n2\nthree\nIV\n"
+    assert patch.read_text().startswith("My head.\n")
+
+
+# ---- Each fork ----
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dinov2", "vit", "resnet", "clip"])
+def test_a_hub_backbone_gives_the_features_of_its_own_pipeline(kind, tmp_path):
+    sizes = {
+        "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
+        "clip": {"vision_config": VIT, "text_config": {"hidden_size": 8, "num_hidden_layers": 1}},
+    }
+    original, processor = save_backbone(tmp_path / "backbone", kind, **sizes.get(kind, VIT))
+    pixels = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
+    values = processor(list(pixels), return_tensors="pt")["pixel_values"]
+    output = original.vision_model(values) if kind == "clip" else original(values)
+    expected = output.last_hidden_state[:, 0] if kind == "vit" else output.pooler_output.flatten(1)
+
+    fork = imported(make("hub_backbone", tmp_path))
+    encoder = fork.HubEncoder(str(tmp_path / "backbone"), pretrained=True).eval()
+    torch.testing.assert_close(encoder(fork.standardize(pixels / 255)), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(fork.UserError, match="cannot load --model"):
+        fork.HubEncoder(str(tmp_path), pretrained=True)
+
+
+@pytest.mark.slow
+def test_a_hub_backbone_starts_from_its_weights_and_predicts(shapes, tmp_path):
+    original, _ = save_backbone(tmp_path / "backbone", "dinov2", **VIT)
+    script = make("hub_backbone", tmp_path)
+    flags = f"--data {shapes} --model ./backbone --pretrained --freeze --fine-tune --steps 1 --out run"
+    succeed(script, flags, tmp_path, prelude=AS_A_PROGRAM)
+    weights = checkpoint(tmp_path / "run")["model"]
+    assert all(torch.equal(weights[f"encoder.backbone.{name}"], own) for name, own in original.state_dict().items())
+    job = succeed(script, f"--checkpoint run/last.pt --predict {shapes}/test", tmp_path, prelude=AS_A_PROGRAM)
+    assert [row["label"] for row in job.json_lines()] == sorted(CLASSES[index % 3] for index in range(13))
+
+
+@pytest.mark.slow
+def test_multi_label_learns_and_scores_as_scikit_learn_does(inputs, tmp_path):
+    from sklearn.metrics import average_precision_score
+
+    script = make("multi_label", tmp_path)
+    truth, tied = torch.randint(2, (200,)), torch.randint(9, (200,)).float()
+    assert imported(script).average_precision(truth, tied).item() == pytest.approx(average_precision_score(truth, tied))
+
+    tags = {file: set(cell.split("|")) - {""} for file, cell in table(inputs / "tags.csv").items()}
+    flags = f"--data {inputs}/images --labels {inputs}/tags.csv --val-fraction 0.3 --width 8 --batch-size 16"
+    succeed(script, f"{flags} --steps 1 --lr 0 --out untrained", tmp_path)  # a perfect score would check little
+    job = succeed(script, "--checkpoint untrained/last.pt --eval --to review", tmp_path, processes=2)
+    scored = list(map(json.loads, (tmp_path / "review" / "predictions.jsonl").read_text().splitlines()))
+    truth = [[name in tags[row["file"]] for name in CLASSES] for row in scored]
+    expected = average_precision_score(truth, [[row["probabilities"][name] for name in CLASSES] for row in scored])
+    assert job.json_lines()[0]["map"] == pytest.approx(expected) and expected < 0.9
+
+    succeed(script, f"{flags} --steps 100 --out run", tmp_path)
+    predicted = succeed(script, f"--checkpoint run/best.pt --predict {inputs}/images", tmp_path).json_lines()
+    assert {row["file"]: {guess["label"] for guess in row["labels"]} for row in predicted} == tags
+
+
+@pytest.mark.slow
+def test_regression_beats_the_mean_in_the_labels_units(inputs, tmp_path):
+    script = make("regression", tmp_path)
+    numbers = {file: float(cell) for file, cell in table(inputs / "numbers.csv").items()}
+    flags = f"--data {inputs}/images --val-fraction 0.3 --width 8 --batch-size 16 --steps 100"
+    succeed(script, f"{flags} --labels {inputs}/numbers.csv --out run", tmp_path)
+    (metrics,) = succeed(script, "--checkpoint run/best.pt --eval --to review", tmp_path, processes=2).json_lines()
+    held_out = [
+        json.loads(line)["file"] for line in (tmp_path / "review" / "predictions.jsonl").read_text().splitlines()
+    ]
+    job = succeed(script, f"--checkpoint run/best.pt --predict {inputs}/images", tmp_path)
+    guesses = {row["file"]: row["prediction"] for row in job.json_lines()}
+    mean = np.mean([number for file, number in numbers.items() if file not in held_out])
+    errors = np.abs([[guesses[file] - numbers[file], mean - numbers[file]] for file in held_out]).mean(0)
+    assert [metrics["mae"], metrics["baseline_mae"]] == pytest.approx(errors, abs=1e-3)
+    assert metrics["mae"] < metrics["baseline_mae"] / 3
+    refuse(script, f"{flags} --labels {inputs}/files.csv", tmp_path, "is not a number")
+
+
+@pytest.mark.slow
+def test_randaugment_learns_from_images_that_do_not_depend_on_the_ranks(shapes, tmp_path):
+    script = make("randaugment", tmp_path)
+    flags = f"--data {shapes} --width 8 --batch-size 16 --shift 0 --no-flip --workers 0"
+    succeed(script, f"{flags} --steps 40 --out one", tmp_path)
+    succeed(script, f"{flags} --steps 1 --out two", tmp_path, processes=2)
+    succeed(script, f"{flags} --steps 1 --out plain --operations 0", tmp_path)
+    assert rows(tmp_path / "one", "test")[0]["top1"] == 1
+    one, two, plain = (np.asarray(Image.open(tmp_path / out / "inputs.png")) for out in ("one", "two", "plain"))
+    one, two, plain = (
+        grid[2:, 2:].reshape(-1, 18, 8, 18, 3).swapaxes(1, 2).reshape(-1, 18, 18, 3) for grid in (one, two, plain)
+    )
+    assert np.array_equal(one[::2], two)  # rank 0's
+    assert (one != plain).any((1, 2, 3)).mean() > 0.7
+
+
+@pytest.mark.slow
+def test_focal_loss_plays_images_down_by_their_probability(shapes, tmp_path):
+    script = make("focal_loss", tmp_path)
+    for focus in (0, 2):
+        succeed(script, f"--data {shapes} --width 4 --steps 1 --focus {focus} --out {focus}", tmp_path)
+    ratio = rows(tmp_path / "2")[0]["loss"] / rows(tmp_path / "0")[0]["loss"]
+    assert ratio == pytest.approx((2 / 3) ** 2, abs=0.08)  # an untrained network gives each class about a third
+
+
+def wandb_records(file):
+    """An offline run's log: a header of 7 bytes, then protocol buffers in pieces that cross no block of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place, message = file.read_bytes(), 7, b""
+    while place < len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        message += data[place + 7 : place + 7 + length]
+        place += 7 + length
+        if -place % 2**15 < 7:
+            place += -place % 2**15
+        if kind in (1, 4):  # a whole message, or its last piece
+            yield Record.FromString(message)
+            message = b""
+
+
+def assert_mirrored(out, other):
+    """Rank 0 alone has logged every row, under one id before and after the stop, which the other run has not."""
+    files = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name != next(other.glob("wandb/*/*.wandb")).name
+    records = [record for file in files for record in wandb_records(file)]
+    histories = [record.history.item for record in records if record.HasField("history")]
+    logged = [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in histories]
+    for split in ("train", "val", "test"):
+        mirrored = [(row["step"], row[f"{split}/loss"]) for row in logged if f"{split}/loss" in row]
+        assert mirrored == [(row["step"], row["loss"]) for row in rows(out, split)] != []
+    assert ("width", "4") in [(item.key, item.value_json) for record in records for item in record.config.update]
+    assert list(out.glob("wandb/offline-run-*/files/media/images/inputs_*.png"))
+
+
+def test_the_wandb_patch_fits_every_script():
+    for script in OURS:
+        text = (ROOT / script).read_text()
+        assert "common.RunFolder(" in text and refresh_forks.apply("wandb", text), script
+
+
+@pytest.mark.slow
+def test_the_changes_of_one_line(shapes, tmp_path):
+    """Each row of the page's table has a line, and the line of train_classifier.py that it follows."""
+    changes = re.findall(r"^\| ([^|`]+) \| `(.+)` \| `(.+)` \|$", (ROOT / "docs" / "forking.md").read_text(), re.M)
+    assert len(changes) == 3
     text = (ROOT / "train_classifier.py").read_text()
-    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "forking.md").read_text(), re.DOTALL):
-        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
-        assert text.count(old) == 1
-        text = text.replace(old, new)
-    (tmp_path / "mine.py").write_text(text)
-    (tmp_path / "wandb.py").write_text("def init(**options): print('mirrored', options['config']['focus'])")
     shutil.copy(ROOT / "common.py", tmp_path)
-    flags = f"--data {shapes} --width 4 --steps 1 --focus"
-    assert (
-        succeed(tmp_path / "mine.py", f"{flags} 0 --out plain", tmp_path, processes=2).stdout.count("mirrored 0") == 1
-    )
-    succeed(tmp_path / "mine.py", f"{flags} 3 --out focal", tmp_path, processes=2)
-    assert rows(tmp_path / "focal")[0]["loss"] < 0.6 * rows(tmp_path / "plain")[0]["loss"]
-    assert checkpoint(tmp_path / "focal")["args"]["focus"] == 3
-
-    files = sorted(shapes.glob("train/*/*.png"))
-    (tmp_path / "table.csv").write_text("path,label\n" + "".join(f"{file},{file.parent.name}\n" for file in files))
-    succeed(
-        tmp_path / "mine.py", "--data table.csv --model dense --width 8 --image-size 8 --steps 30 --out dense", tmp_path
-    )
-    assert checkpoint(tmp_path / "dense")["model"]["encoder.1.weight"].shape == (8, 3 * 8 * 8)
-    assert rows(tmp_path / "dense", "val")[-1]["top1"] == 1
+    flags = f"--data {shapes} --width 4 --steps 1 --precision fp32"
+    succeed("train_classifier.py", f"{flags} --out plain", tmp_path)
+    for purpose, line, anchor in changes:
+        edited, count = re.subn(rf"^( +){re.escape(anchor)}.*\n", rf"\g<0>\1{line}\n", text, flags=re.M)
+        assert count == 1
+        if "anomaly" in purpose:
+            (tmp_path / "mine.py").write_text(edited.replace("loss * share", "(-loss).sqrt()"))
+            with Job(tmp_path / "mine.py", f"{flags} --fresh", tmp_path) as job:
+                assert "'SqrtBackward0' returned nan" in job.wait().stderr
+        else:
+            (tmp_path / "mine.py").write_text(edited)
+            succeed(tmp_path / "mine.py", f"{flags} --out run --fresh", tmp_path)
+            assert rows(tmp_path / "run")[0]["grad_norm"] < rows(tmp_path / "plain")[0]["grad_norm"]
