@@ -326,6 +326,13 @@ def build_model(args: Namespace, device: torch.device) -> Saccader:
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def muon_or_adamw(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    groups = decay_groups(model.parameters(), args.weight_decay)
+    if getattr(args, "optimizer", "muon") == "muon":
+        return Muon(groups, args.lr)
+    return torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
+
+
 def distribute(model: Saccader, args: Namespace, device: torch.device) -> Any:
     """The module that a training step calls: `model` under DDP."""
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -351,7 +358,7 @@ def train(args: Namespace, device: torch.device) -> None:
     data = open_experiment(args, device)
     model = build_model(args, device)
     ddp_model = distribute(model, args, device)
-    optimizer = Muon(decay_groups(model.parameters(), args.weight_decay), args.lr)
+    optimizer = muon_or_adamw(model, args)
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
@@ -722,6 +729,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--optimizer", choices=["muon", "adamw"], default="muon", help="a GPU launches fewer kernels with adamw")
     add("--model", choices=["saccade", "prior", "proxy", "full"], default="saccade", help="prior: crops, no locator")
     add("--scenes", action=BooleanOptionalAction, help="the images are items of scenes; None: for named sets")
     add("--objects", type=number(int, 1, 4), default=1, help="targets among the four items of a scene")

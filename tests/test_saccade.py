@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.launch import refuse, rows, succeed
+from support.launch import checkpoint, refuse, rows, succeed
 from support.samples import CLASSES, write_image
 
 import train_saccade as saccade
@@ -116,6 +116,14 @@ def test_fixations_are_x_and_y_in_the_pixels_of_the_file(shapes, tmp_path):
     assert line["fixations"][0] == [170, 40] and set(line["label"]) <= set(CLASSES)
     assert len(line["label"]) == len(line["probability"])
     refuse(SCRIPT, "--checkpoint run/last.pt --eval --image-size 33", tmp_path, "scenes need an --image-size")
+
+
+@pytest.mark.slow
+def test_adamw_trains(shapes, tmp_path):
+    succeed(SCRIPT, f"--data {shapes} {TINY} --optimizer adamw --steps 60 --log-every 20", tmp_path)
+    first, _, last = rows(tmp_path / "run", "train")
+    assert last["loss"] < 0.9 * first["loss"]
+    assert "exp_avg_sq" in checkpoint(tmp_path / "run")["optimizer"]["state"][0]
 
 
 def test_sizes_that_do_not_fit_are_refused(shapes, tmp_path):
