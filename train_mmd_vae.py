@@ -455,6 +455,13 @@ def build_model(args: Namespace, device: torch.device) -> VAE:
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def build_vae_optimizer(live: VAE, args: Namespace) -> torch.optim.Optimizer:
+    groups = decay_groups(live.parameters(), args.weight_decay)
+    if args.optimizer == "muon":
+        return Muon(groups, args.lr)
+    return torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
+
+
 def distribute(live: VAE, args: Namespace) -> Any:
     """The module that a training step calls: `live` under DDP."""
     device = live.log_scale.device
@@ -484,8 +491,7 @@ def train(args: Namespace, device: torch.device) -> None:
     live = build_model(args, device)  # the weights that are trained
     model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
     ddp_model = distribute(live, args)
-    groups = decay_groups(live.parameters(), args.weight_decay)
-    optimizer = torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
+    optimizer = build_vae_optimizer(live, args)
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
@@ -564,7 +570,68 @@ def train(args: Namespace, device: torch.device) -> None:
     run.finish("--sample 64 --to FOLDER")  # saves last.pt as finished
 
 
-# ---- Weight decay, averaging and early stopping (--ema, --patience) ----
+# ---- Muon, weight decay, averaging and early stopping (--optimizer, --ema, --patience) ----
+
+
+def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
+    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors. Takes stacks too."""
+    rows, columns = matrix.shape[-2:]
+    if rows > columns:  # the Gram matrix is smaller the other way round
+        return orthogonalize(matrix.mT, steps).mT
+    x = matrix.reshape(-1, rows, columns)
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    a = 3.4445  # a step takes a singular value s to a s + b s^3 + c s^5
+    b = -4.7750
+    c = 2.0315
+    if rows == 1:  # the one singular value is now 1, so the steps can be taken on that number
+        value = 1.0
+        for _ in range(steps):
+            value = a * value + b * value**3 + c * value**5
+        return value * x.view_as(matrix)
+    for _ in range(steps):
+        gram = x @ x.mT
+        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        x = x.baddbmm(polynomial, x, beta=a)
+    return x.view_as(matrix)
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors.
+
+    A GPU would mostly wait if it got the weights one by one, so it gets lists (foreach), and a stack for each shape.
+    """
+
+    def __init__(self, groups: Any, lr: float) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights:
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                self.descend(weights, self.look_ahead(weights), group["lr"])
+
+    def look_ahead(self, weights: list) -> dict[Tensor, Tensor]:
+        """Update the momenta, and return each weight's Nesterov step."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients = [weight.grad for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 0.1)
+        return dict(zip(weights, torch._foreach_lerp(gradients, momenta, 0.9), strict=True))
+
+    def descend(self, weights: list, updates: dict[Tensor, Tensor], lr: float) -> None:
+        by_shape = defaultdict(list)
+        for weight in weights:
+            by_shape[weight.shape].append(weight)
+        for shape, alike in by_shape.items():
+            stack = torch.stack([updates[weight] for weight in alike])
+            rows = shape[0] if len(shape) > 1 else 1  # a vector is a matrix of one row
+            matrices = orthogonalize(stack.reshape(len(alike), rows, -1))
+            size = 0.2 * math.sqrt(max(matrices.shape[1:]))  # about that of Adam's update, whatever the shape
+            torch._foreach_sub_(alike, matrices.reshape_as(stack).unbind(), alpha=lr * size)
 
 
 def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
@@ -705,6 +772,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--optimizer", choices=["adamw", "muon"], default="adamw", help="muon takes fewer steps, but slower ones")
     add("--lr", type=amount, default=6e-3, help="peak learning rate")
     add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
     add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")

@@ -276,3 +276,16 @@ def test_black_images_stay_finite(flags, tmp_path):
     np.savez(tmp_path / "black.npz", **{f"{s}_images": np.zeros((20, 8, 8), np.uint8) for s in ("train", "test")})
     succeed(SCRIPT, f"--data black.npz {TINY} --steps 150 --lr 0.03 {flags}", tmp_path)
     assert all(None not in row.values() for row in rows(tmp_path / "run"))
+
+
+@pytest.mark.slow
+def test_muon_learns_and_a_resumed_run_ends_alike(shapes, group, tmp_path):
+    flags = f"--data {shapes} {TINY} --optimizer muon --steps 20 --keep-every 10 --log-every 10".split()
+    vae.train(vae.parse_args([*flags, f"--out={tmp_path}/a"]), torch.device("cpu"))
+    resumed = [*flags, f"--out={tmp_path}/b", f"--checkpoint={tmp_path}/a/step_0000010.pt"]
+    vae.train(vae.parse_args(resumed), torch.device("cpu"))
+    a, b = checkpoint(tmp_path / "a"), checkpoint(tmp_path / "b")
+    torch.testing.assert_close(a["model"], b["model"], atol=0, rtol=0)
+    assert list(a["optimizer"]["state"][0]) == ["momentum"]
+    first, second = rows(tmp_path / "a", "train")
+    assert second["loss"] < first["loss"]
