@@ -2,15 +2,17 @@
 predictions scores any subset of an image, samples, and inpaints.
 
 MAC (Shih, Sadigh and Ermon, arXiv:2205.13554) fixes one order of the variables, and trains on the masks that queries
-then meet; --mask uniform is ARDM (arXiv:2110.02037), which trains for all orders. The network is far smaller than the
-paper's, and trains with Muon. --data takes a named set, a folder, an array file, or train_vqvae.py --encode's codes.
+then meet; --mask uniform is ARDM (arXiv:2110.02037), which trains for all orders. The default network is far smaller
+than the paper's, and trains with Muon. --data takes a named set, a folder, an array file, or the codes that
+train_vqvae.py --encode writes.
 
     python train_mac.py
     torchrun --nproc_per_node=8 train_mac.py --data codes.npz --width 256 --depth 4 --batch-size 256 --steps 100000
     python train_mac.py --checkpoint runs/train_mac/last.pt --inpaint photos --region bottom --to inpainted
 
-Shapes: B images of N = C x H x W variables with K levels each, of which t are visible. A query has T of the variables.
-The method ends with `train`. After it come the optimiser, the uses, the code grids, the flags and the data.
+Shapes: B images of N = C x H x W variables with K levels each, of which t are visible. A query has T of the variables,
+and the loss may take M targets. The method ends with `train`. After it come two other networks, the optimiser, the
+uses, the code grids, the flags and the data.
 """
 
 import contextlib
@@ -432,6 +434,8 @@ def build_model(args: Namespace, device: torch.device) -> Conditionals:
     match getattr(args, "network", "unet"):
         case "unet":
             model = Predictor(shape, args.levels, args.codes, args.head, args.width, args.depth)
+        case "local":
+            model = LocalNetwork(shape, args.levels, args.head, args.width, args.depth)
         case "paper":
             model = PaperNetwork(shape, args.levels, args.head, args.width, args.depth)
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -548,7 +552,85 @@ def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
         yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
 
 
-# ---- The paper's network (--network paper) ----
+# ---- Other networks for pixels (--network) ----
+
+
+def blur(x: Tensor) -> Tensor:
+    """Sums over (..., H, W) with weights that fall steeply with distance, so that the nearest pixels decide."""
+    for _ in range(2):  # along the rows, and then along the columns
+        place = torch.arange(x.shape[-1], device=x.device)
+        distance = (place[:, None] - place).abs().clamp(max=12)  # smaller weights would underflow, which is slow
+        with torch.autocast(x.device.type, enabled=False):  # bf16 has fewer digits than a pixel
+            x = (x @ torch.exp(-1.5 * distance)).mT
+    return x
+
+
+class Gated(nn.Module):
+    """A residual SwiGLU. Its products can weigh a neighbour by how well it agrees with the others."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, 2 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.linear(x).chunk(2, -1)
+        return x + F.silu(gate) * value
+
+
+class LocalNetwork(Conditionals):
+    """Corrects a first guess, the mean of the nearest visible pixels, which a plain network is slow to learn.
+
+    The U-Net starts at half size. At full size there is only a head on each target's 5 x 5 window.
+    """
+
+    def __init__(self, shape: tuple[int, ...], levels: int, head: str, width: int, depth: int) -> None:
+        super().__init__(shape, levels, head)
+        channels, *size = shape
+        half = [math.ceil(side / 2) for side in size]
+        features = 5 * channels  # F, of each pixel
+        self.stem = nn.Conv2d(features, width, 5, stride=2)
+        self.position = nn.Parameter(torch.zeros(1, width, *half))
+        self.body = nn.Sequential(UNet(width, depth, max(half)), nn.Conv2d(width, 4 * width, 1), nn.PixelShuffle(2))
+        self.context = nn.Linear(width, 2 * width, bias=False)
+        self.window = nn.Linear(25 * features, 2 * width)
+        blocks = [Gated(2 * width) for _ in range(depth)]
+        self.head = nn.Sequential(*blocks, nn.LayerNorm(2 * width), nn.Linear(2 * width, channels * self.outputs))
+
+    def describe(self, values: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+        """The (B, N) first guesses from -1 to 1, and (B, H + 4, W + 4, F) features with a border for the windows."""
+        mask = visible.unflatten(1, self.shape).float()
+        values = values.unflatten(1, self.shape)
+        shades = (2 * values / (self.levels - 1) - 1) * mask
+        black = (values == 0) * mask
+        sums = blur(torch.stack([shades, black, mask]))
+        guess, blackness = sums[:2] / (sums[2] + 1e-4)
+        detail = (shades - guess) * mask
+        features = torch.cat([4 * detail, 2 * guess, black, blackness, mask], 1)
+        return guess.flatten(1), F.pad(features, [2, 2, 2, 2]).movedim(1, 3).contiguous()
+
+    def forward(self, values: Tensor, visible: Tensor, targets: Tensor | None = None) -> Tensor:
+        _, height, width = self.shape
+        if targets is None:
+            targets = torch.arange(values.shape[1], device=values.device).expand_as(values)
+        channel = targets // (height * width)  # (B, M)
+        row = targets // width % height
+        column = targets % width
+        guess, features = self.describe(values, visible)
+
+        context = self.body(self.stem(features.movedim(3, 1)) + self.position)
+        context = pick(context.movedim(1, 3).flatten(1, 2), row * context.shape[3] + column)  # (B, M, width)
+        shifts = torch.arange(5, device=values.device)
+        neighbours = (row[..., None, None] + shifts[:, None]) * (width + 4) + column[..., None, None] + shifts
+        windows = pick(features.flatten(1, 2), neighbours.flatten(1)).view(*targets.shape, -1)  # (B, M, 25 * F)
+
+        outputs = self.head(self.context(context) + self.window(windows)).float()
+        outputs = outputs.unflatten(2, (-1, self.outputs))  # (B, M, C, P)
+        outputs = outputs.take_along_dim(channel[..., None, None], 2)[:, :, 0]
+        if not self.logistic:
+            return outputs
+        logits, corrections, log_scales = outputs.chunk(3, 2)
+        means = pick(guess, targets)[..., None] + corrections / 4
+        return torch.cat([logits, means, log_scales], 2)
 
 
 def norm_and_conv(inputs: int, outputs: int) -> nn.Sequential:
@@ -583,7 +665,7 @@ class PaperBlock(nn.Module):
 
 
 class PaperNetwork(Conditionals):
-    """ARDM's U-Net, which stays at full size. A quarter of its input channels embed the pixels' levels."""
+    """The paper's, at --width 256 --depth 32: ARDM's U-Net, which stays at full size."""
 
     def __init__(self, shape: tuple[int, ...], levels: int, head: str, width: int, depth: int) -> None:
         super().__init__(shape, levels, head)
@@ -917,7 +999,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--head", choices=["logistic", "softmax"], help="None: a mixture of logistics for pixels of over 32 levels")
     add("--targets", type=count, help="hidden variables of an image that the loss is estimated from; None: all")
     add("--flips", choices=["none", "mirror", "all"], default="none", help="all: also upside down and quarter turns")
-    add("--network", choices=["unet", "paper"], default="unet", help="paper: theirs at --width 256 --depth 32")
+    add("--network", choices=["unet", "local", "paper"], default="unet", help="local learns pixels fastest")
     add("--width", type=size, help="channels at full size, doubling up to 256 below; None: 16, or 128 for codes")
     add("--depth", type=few, default=1, help="residual blocks at each size, each way")
     add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
@@ -970,8 +1052,8 @@ def check_network(args: Namespace) -> None:
         raise UserError("--network and --flips are for pixels, not codes: leave them out")
     if flips == "all" and height != width:
         raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
-    if network != "unet" and args.width < 4:
-        raise UserError(f"--network {network} needs a --width of at least 4")
+    if network == "paper" and args.width < 4:
+        raise UserError("--network paper needs a --width of at least 4")
 
 
 def open_experiment(args: Namespace, device: torch.device) -> "Splits":

@@ -22,8 +22,10 @@ ORDER = torch.tensor([[2, 0, 3, 1]])  # which is not its own inverse
 QUERIES = [torch.tensor([bits]) for bits in itertools.product([False, True], repeat=4) if any(bits)]
 
 
-def random_model(shape=(1, 2, 2), levels=3, codes=False, head="softmax"):
-    model = mac.Predictor(shape, levels, codes, head, width=8, depth=1).requires_grad_(False)
+def random_model(shape=(1, 2, 2), levels=3, codes=False, head="softmax", network="unet"):
+    settings = {"levels": levels, "codes": codes, "head": head, "network": network, "width": 8, "depth": 1, "seed": 0}
+    args = Namespace(channels=shape[0], image_size=list(shape[1:]), **settings)
+    model = mac.build_model(args, torch.device("cpu")).requires_grad_(False)
     for weight in model.parameters():
         weight += 0.3 * torch.randn_like(weight)
     return model
@@ -94,7 +96,16 @@ def test_training_masks_and_chains_follow_the_same_order():
 # ---- Model and chains ----
 
 
-@pytest.mark.parametrize("options", [{"shape": (3, 9, 19), "head": "logistic"}, {"shape": (1, 40, 40), "codes": True}])
+NETWORKS = [
+    {"shape": (3, 9, 19), "head": "logistic"},
+    {"shape": (1, 40, 40), "codes": True},
+    {"shape": (3, 9, 11), "network": "paper"},
+    {"shape": (3, 9, 19), "network": "local", "head": "logistic"},
+    {"shape": (1, 6, 6), "network": "local"},
+]
+
+
+@pytest.mark.parametrize("options", NETWORKS)
 def test_hidden_values_cannot_reach_the_output_and_far_visible_ones_do(options):
     model, n = random_model(**options), math.prod(options["shape"])
     values, others, visible = torch.randint(3, (2, n)), torch.randint(3, (2, n)), torch.rand(2, n) < 0.5
@@ -103,6 +114,56 @@ def test_hidden_values_cannot_reach_the_output_and_far_visible_ones_do(options):
     assert torch.equal(outputs, model(torch.where(visible, values, others), visible))
     values[:, 0] = (values[:, 0] + 1) % 3
     assert not torch.equal(outputs[:, -1], model(values, visible)[:, -1])
+
+
+@pytest.mark.parametrize("options", NETWORKS)
+def test_targets_get_the_outputs_that_they_have_among_all(options):
+    model, n = random_model(**options), math.prod(options["shape"])
+    values, visible, targets = torch.randint(3, (2, n)), torch.rand(2, n) < 0.5, torch.randint(n, (2, 50))
+    expected = torch.stack([outputs[chosen] for outputs, chosen in zip(model(values, visible), targets, strict=True)])
+    torch.testing.assert_close(model(values, visible, targets), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_local_network_centres_on_the_weighted_mean_of_the_visible_pixels():
+    model = random_model((2, 4, 5), 256, head="logistic", network="local")
+    for weight in model.head[-1].parameters():
+        weight.zero_()
+    values, visible = torch.randint(256, (1, 40)), torch.arange(40)[None] % 3 == 0
+    places = torch.tensor(list(itertools.product(range(2), range(4), range(5)))).float()
+    same_channel = places[:, None, 0] == places[:, 0]
+    weights = torch.exp(-1.5 * torch.cdist(places, places, p=1)) * same_channel * visible
+    expected = weights @ (values[0] / 127.5 - 1) / weights.sum(1)
+    torch.testing.assert_close(model(values, visible)[0, :, mac.COMPONENTS], expected, atol=1e-3, rtol=0)
+
+
+def test_the_local_network_reads_the_window_around_each_variable():
+    model = random_model((2, 7, 9), network="local")
+    values, visible = torch.randint(3, (2, 126)), torch.rand(2, 126) < 0.5
+    read = []
+    model.window.register_forward_pre_hook(lambda _, inputs: read.extend(inputs))
+    model(values, visible)
+    _, features = model.describe(values, visible)
+    windows = [features[:, y : y + 5, x : x + 5].flatten(1) for y in range(7) for x in range(9)]
+    assert torch.equal(read[0], torch.stack(2 * windows, 1))
+    assert torch.equal(features[:, 2:-2, 2:-2, -2:].movedim(3, 1).flatten(1), visible.float())
+
+
+@pytest.mark.parametrize(("hidden", "count"), [(6, 2), (2, 5), (3, 99)])
+def test_the_loss_on_targets_averages_to_that_on_all_hidden_variables(hidden, count):
+    nats = torch.tensor([1.0, 2, 4, 8, 16, 32, 900, 900]).expand(20_000, -1)
+    visible = (torch.arange(8) >= hidden).expand_as(nats)
+    targets = mac.draw_targets(visible, count)
+    loss = mac.hidden_loss(mac.pick(nats, targets), mac.pick(visible, targets))
+    assert loss.item() == pytest.approx((2**hidden - 1) / hidden, rel=0.03 if count < hidden else 1e-5)
+
+
+def test_flips_give_the_symmetries_of_a_square_equally_often():
+    image = np.arange(9).reshape(3, 3)
+    coins = torch.tensor(list(itertools.product([False, True], repeat=3)))
+    images = torch.tensor(image).expand(8, 1, 3, 3)
+    symmetries = [np.rot90(side, turns).tolist() for side in (image, image.T) for turns in range(4)]
+    assert sorted(mac.flip(images, "all", coins)[:, 0].tolist()) == sorted(symmetries)
+    assert mac.flip(images, "mirror", coins)[:, 0].tolist() == 4 * [image.tolist()] + 4 * [np.fliplr(image).tolist()]
 
 
 @pytest.mark.parametrize("levels", [2, 16, 256])
@@ -229,7 +290,46 @@ def test_only_training_needs_a_sample_for_each_micro_batch(shapes, tmp_path):
 
 
 @pytest.mark.slow
+def test_flips_and_targets_do_not_depend_on_the_processes(shapes, tmp_path):
+    flags = f"--data {shapes} {TINY} --steps 3 --image-size 4 --network paper --flips all --targets 9"
+    flags += " --optimizer adamw --lr 1e-3 --log-every 1"
+    succeed(SCRIPT, flags, tmp_path)
+    succeed(SCRIPT, f"{flags} --accumulate 2 --out parts", tmp_path, processes=2)
+    succeed(SCRIPT, f"{flags} --flips none --out upright", tmp_path)
+    whole, parts, upright = (
+        [row["grad_norm"] for row in rows(tmp_path / out, "train")] for out in ("run", "parts", "upright")
+    )
+    assert whole == pytest.approx(parts, rel=1e-3) and whole != pytest.approx(upright, rel=1e-3)
+    assert "exp_avg_sq" in checkpoint(tmp_path / "run")["optimizer"]["state"][0]
+
+
+@pytest.mark.slow
+def test_networks_and_flips_that_do_not_fit_the_data_are_refused(tmp_path):
+    np.savez(tmp_path / "codes.npz", codes=np.arange(120).reshape(20, 2, 3))
+    np.save(tmp_path / "wide.npy", np.arange(240, dtype=np.uint8).reshape(10, 4, 6))
+    refuse(SCRIPT, "--data codes.npz --network paper", tmp_path, "--network", "not codes")
+    refuse(SCRIPT, "--data codes.npz --flips mirror", tmp_path, "--flips", "not codes")
+    refuse(SCRIPT, "--data wide.npy --flips all", tmp_path, "square", "4 x 6")
+    refuse(SCRIPT, "--data wide.npy --network paper --width 1", tmp_path, "--width", "at least 4")
+
+
+PIXEL_RECIPES = [flags for flags in documented_commands("train_mac", "torchrun") if "codes.npz" not in flags]
+
+
+@pytest.mark.parametrize("flags", PIXEL_RECIPES, ids=lambda flags: flags[1])
+def test_documented_recipes_have_the_papers_number_of_weights(flags):
+    args = mac.parse_args(flags)
+    vars(args).update(channels=3, image_size=[32, 32], levels=256, codes=False)
+    with torch.device("meta"):
+        model = mac.build_model(args, torch.device("meta"))
+    # Added up by hand from the layers of the authors' ARDM_UNet.
+    blocks = 34 * 1_443_584 + 33 * 2_165_248 + 66 * 263_680  # plain, with a skip connection, and of attention
+    ends = 1_352_064 + 1_770_752  # the input with t's embedding, and the output
+    assert sum(weight.numel() for weight in model.parameters()) == blocks + ends == 141_060_736
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", documented_commands("train_mac", "torchrun"), ids=lambda flags: flags[1])
 def test_documented_recipes_run(flags, shapes, tmp_path):
-    succeed(SCRIPT, f"{shrink(flags, shapes)} --width 4 --image-size 4", tmp_path, processes=2)
+    succeed(SCRIPT, f"{shrink(flags, shapes)} --width 4 --depth 1 --image-size 4", tmp_path, processes=2)
     assert rows(tmp_path / "run", "test")[0]["step"] == 2
