@@ -91,11 +91,11 @@ class Quantizer(nn.Module):
     def nearest(self, latents: Tensor) -> Tensor:
         """The (N,) codes of (N, D) vectors, by |z - e|^2 = |e|^2 - 2 z.e + const."""
         norms = self.codebook.square().sum(1)
-        most = 2**26 if latents.is_cuda else 2**20  # distances at a time: to bound memory, or to stay in the cache
+        most = 2**26 if latents.is_cuda else 2**18  # distances at a time: to bound memory, or to stay in the cache
         chunks = latents.split(max(most // self.size, 1))
         with torch.autocast(latents.device.type, enabled=False):
             distances = (norms.addmm(z, self.codebook.T, alpha=-2) for z in chunks)
-            return concatenate([each.min(1).indices for each in distances])
+            return concatenate([argmin_of_rows(each) for each in distances])
 
     def lookup(self, codes: Tensor) -> Tensor:
         """The (..., D) vectors that codes stand for."""
@@ -149,6 +149,12 @@ class Quantizer(nn.Module):
         torch.where(dead[:, None], candidates, codebook, out=codebook)
         usage.masked_fill_(dead, len(latents) / self.size)
         return dead
+
+
+def argmin_of_rows(matrix: Tensor) -> Tensor:
+    if matrix.is_cpu:  # where NumPy's is ten times as fast
+        return torch.from_numpy(matrix.numpy().argmin(1))
+    return matrix.argmin(1)
 
 
 def draw_in_proportion(weights: Tensor, count: int) -> Tensor:

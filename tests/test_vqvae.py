@@ -47,6 +47,11 @@ def test_assignments_match_brute_force_even_under_autocast():
     assert quantizer.nearest(quantizer.codebook).tolist() == list(range(50))
 
 
+def test_assignments_in_several_chunks_keep_their_order():
+    quantizer, codes = quantizer_with(F.normalize(torch.randn(4096, 16))), torch.randint(4096, (300,))
+    assert torch.equal(quantizer.nearest(quantizer.lookup(codes)), codes)
+
+
 def test_beta_weights_the_gradient_of_the_encoder_and_not_the_codebook():
     latents, codebook = torch.randn(7, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)
     codes = torch.tensor([0, 1, 1, 0, 0, 0, 1])
