@@ -1,9 +1,9 @@
 """Image classification: a network learns the names of your folders by smoothed cross-entropy.
 
 The default is a small convolutional network trained with Muon (Jordan et al., kellerjordan.github.io/posts/muon);
---model also takes any of torchvision's classifiers. Optional: mixup (arXiv:1710.09412), CutMix (arXiv:1905.04899),
-Polyak averaging and early stopping. --data takes a named set, a folder with a sub-folder for each class, or a .npz;
---labels takes the classes from a table instead.
+--model also takes a cheaper one for small centred images, or any of torchvision's classifiers. Optional: mixup
+(arXiv:1710.09412), CutMix (arXiv:1905.04899), Polyak averaging and early stopping. --data takes a named set, a folder
+with a sub-folder for each class, or a .npz; --labels takes the classes from a table instead.
 
     python train_classifier.py
     python train_classifier.py --data flowers --pretrained
@@ -65,6 +65,20 @@ def small_encoder(width: int) -> nn.Sequential:
         layers.append(nn.Conv2d(width, stride * width, 3, stride, padding=1, bias=False))
         width *= stride
     return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
+
+
+def tiny_encoder(width: int, size: tuple[int, ...]) -> tuple[nn.Sequential, int]:
+    """For small centred images of this (H, W). Flattening keeps where a feature lies, which an average would forget."""
+    layers = nn.Sequential()
+    for inputs, outputs in [(3, width), (width, 2 * width), (2 * width, 4 * width)]:
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))  # first, which leaves the next two a quarter of the work
+        layers.append(nn.BatchNorm2d(outputs))
+        layers.append(nn.SiLU())
+    places = math.prod(math.ceil(side / 8) for side in size)
+    features = 8 * width
+    hidden = nn.Linear(4 * width * places, features, bias=False)
+    return layers.extend([nn.Flatten(), hidden, nn.BatchNorm1d(features), nn.SiLU()]), features
 
 
 def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool = False) -> nn.Module:
@@ -159,7 +173,8 @@ def augment(images: Tensor, labels: Tensor, least_area: float, args: Namespace) 
     """Inputs and (B, K) target probabilities."""
     count = args.batch_size
     targets = F.one_hot(labels, len(args.classes)).float()
-    images = random_crop(images, count, least_area, args.shift, args.flip)
+    if least_area < 1 or args.shift or args.flip:
+        images = random_crop(images, count, least_area, args.shift, args.flip)
     if args.erase:
         chance, size = uniform(2, count, images.device)
         area = (chance < args.erase) * (0.02 + 0.31 * size)  # 2% to 33% of an image, or none of it
@@ -244,7 +259,10 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
 
 def build_model(args: Namespace, device: torch.device) -> Classifier:
     common.seed_step(args.seed, 0)
-    encoder, features = build_encoder(args)
+    if args.model == "tiny":
+        encoder, features = tiny_encoder(args.width, image_shape(args)[1:])
+    else:
+        encoder, features = build_encoder(args)
     encoder.requires_grad_(not args.freeze)
     model = Classifier(encoder, features, len(args.classes))
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -1005,8 +1023,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr and --optimizer",
     )
     add("--freeze", action="store_true", help="train the head alone: a linear probe")
-    add("--model", help="small, or a torchvision name such as resnet18; None: that of --init, else small")
-    add("--width", type=size, help="channels of the small model's first stage; None: that of --init, else 32")
+    add("--model", help="small, tiny, or a torchvision name such as resnet18; None: that of --init, else small")
+    add("--width", type=size, help="channels of the first stage of small or tiny; None: that of --init, else 32")
     add(
         "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
     )
@@ -1072,13 +1090,14 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
     weights = read_init(args) if trained and not resumed else {}
     args.model = args.model or "small"
-    photo_size = PHOTO_SIZE if args.model == "small" else 224
+    is_torchvision = args.model not in ("small", "tiny")
+    photo_size = 224 if is_torchvision else PHOTO_SIZE
     data = open_classes(args, device, photo_size)  # sets args.channels and args.image_size
     count = len(data["train"])
     side = max(image_shape(args)[1:])
     if args.fine_tune is None:
         own_recipe = args.init and (args.lr is not None or args.optimizer)  # which may need BatchNorm to be stable
-        args.fine_tune = bool(weights) and args.model != "small" and side > 64 and not own_recipe
+        args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
     args.optimizer = args.optimizer or ("adamw" if trained else "muon")
     lr, weight_decay = RECIPES[args.optimizer]
     if args.fine_tune and args.optimizer == "adamw" and not args.freeze:

@@ -72,6 +72,15 @@ def test_erasing_is_drawn_per_sample():
     assert 70 < (erased > 0).sum() < 130 and erased.max() <= 0.36 and len(erased.unique()) > 20
 
 
+@pytest.mark.parametrize("change", [{}, {"crop": 0.5}, {"shift": 1}, {"flip": True}])
+def test_only_an_identity_crop_leaves_the_pixels_as_they_are(change):
+    plain = {"crop": 1, "shift": 0, "flip": False, "erase": 0, "mixup": 0, "cutmix": 0}
+    args = Namespace(batch_size=30, classes="ab", **plain | change)
+    images = torch.rand(30, 3, 7, 9)
+    inputs, _ = script.augment(images, torch.zeros(30, dtype=torch.long), args.crop, args)
+    assert torch.equal(inputs, images) == (not change)
+
+
 def test_worker_crops_depend_on_seed_and_image_alone_and_see_the_whole_photograph(tmp_path):
     write_image(tmp_path / "wide.png", np.tile(np.arange(256, dtype=np.uint8), (150, 1)))
     images = script.Images(tmp_path, np.array(["wide.png"] * 40), shape=(1, 64, 64))
@@ -174,6 +183,19 @@ def test_every_family_trains_all_its_weights(name, side):
     assert all(weight.grad is not None for weight in model.parameters())  # DDP needs that
 
 
+@pytest.mark.parametrize("size", [(1, 1), (8, 9), (28, 28), (17, 64)])
+def test_the_tiny_model_takes_any_size(size):
+    encoder, features = script.tiny_encoder(2, size)
+    assert encoder(torch.rand(2, 3, *size)).shape == (2, features)
+
+
+def test_the_tiny_model_tells_places_apart_where_the_small_one_cannot():
+    dots = torch.zeros(2, 3, 128, 128)
+    dots[0, :, 56, 56] = dots[1, :, 72, 72] = 100  # whole strides apart, and out of the edges' reach
+    tiny, small = script.tiny_encoder(4, (128, 128))[0].eval(), script.small_encoder(4).eval()
+    assert torch.allclose(*small(dots), atol=1e-6) and not torch.allclose(*tiny(dots), atol=1e-4)
+
+
 def test_the_small_stem_keeps_the_resolution():
     encoder = script.torchvision_encoder("resnet18", 32, small_stem=True)
     assert encoder.maxpool(encoder.conv1(torch.zeros(1, 3, 32, 32))).shape == (1, 64, 32, 32)
@@ -202,6 +224,15 @@ def test_it_learns_and_predicts_by_name(flags, shapes, tmp_path):
     )
     (row,) = succeed(SCRIPT, f"--checkpoint run/best.pt --predict {shapes / 'test/bee/001.png'}", tmp_path).json_lines()
     assert (row["file"], row["label"]) == ("001.png", "bee")
+
+
+@pytest.mark.slow
+def test_the_tiny_model_learns_on_two_ranks_and_starts_another_run(shapes, tmp_path):
+    succeed(SCRIPT, f"--data {shapes} {TINY} --model tiny --width 4 --steps 40", tmp_path, processes=2)
+    assert rows(tmp_path / "run", "test")[0]["top1"] == 1
+    job = succeed(SCRIPT, f"--data {shapes} --init run/last.pt --steps 1 --out next", tmp_path)
+    assert "left as initialised: none" in job.stdout
+    refuse(SCRIPT, f"--data {shapes} --init run/last.pt --image-size 40", tmp_path, "does not fit", "--image-size")
 
 
 def test_defaults_follow_the_data(shapes, tmp_path, group):
@@ -312,6 +343,19 @@ def test_bad_input(shapes, tmp_path):
 def test_documented_recipes_run(flags, shapes, tmp_path):
     succeed(SCRIPT, shrink(flags, shapes), tmp_path, processes=2)
     assert rows(tmp_path / "run", "test")[0]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "side", "classes", "count"), [("cifar10", 32, 10, 11_173_962), ("imagenet", 224, 1000, 25_557_032)]
+)
+def test_documented_recipes_have_the_published_number_of_weights(data, side, classes, count):
+    commands = documented_commands("train_classifier", "torchrun")
+    (flags,) = [flags for flags in commands if flags[1] == data and "--model" in flags and "--init" not in flags]
+    args = script.parse_args(flags)
+    vars(args).update(channels=3, image_size=side, small_stem=side <= 64, classes=range(classes))
+    with torch.device("meta"):
+        model = script.build_model(args, torch.device("meta"))
+    assert sum(map(torch.numel, model.parameters())) == count
 
 
 def test_it_learns_real_photographs(real_data, tmp_path):
