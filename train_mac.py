@@ -293,7 +293,7 @@ def draw_targets(visible: Tensor, count: int) -> Tensor:
 
     Their loss estimates that of all hidden variables. A fixed M spares a GPU the wait for a count.
     """
-    noise = torch.rand(visible.shape) - visible.float()
+    noise = torch.rand(visible.shape, device=visible.device) - visible.float()
     return noise.topk(min(count, visible.shape[1]), sorted=False).indices
 
 
