@@ -282,7 +282,7 @@ def test_loose_grey_images_fewer_than_a_batch(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", documented_commands("train_byol", "torchrun"), ids=lambda flags: flags[1])
 def test_documented_recipes_run(flags, shapes, tmp_path):
-    succeed(SCRIPT, f"{shrink(flags, shapes)} --batch-size 16", tmp_path, processes=2)
+    succeed(SCRIPT, f"{shrink(flags, shapes)} --accumulate 2", tmp_path, processes=2)
     assert rows(tmp_path / "run", "test")[0]["step"] == 2
 
 
