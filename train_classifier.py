@@ -67,7 +67,7 @@ def small_encoder(width: int) -> nn.Sequential:
     return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
-def tiny_encoder(width: int, size: tuple[int, ...]) -> tuple[nn.Sequential, int]:
+def tiny_encoder(width: int, size: tuple[int, ...]) -> tuple[nn.Module, int]:
     """For small centred images of this (H, W). Flattening keeps where a feature lies, which an average would forget."""
     layers = nn.Sequential()
     for inputs, outputs in [(3, width), (width, 2 * width), (2 * width, 4 * width)]:
