@@ -133,17 +133,17 @@ def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip:
     areas, aspects = uniform(20, count, images.device).chunk(2)  # (10, B) each
     areas = least_area + (1 - least_area) * areas
     aspects = (4 / 3) ** (2 * aspects - 1)
-    fits = (areas <= aspects) & (areas <= 1 / aspects)
+    fits = (areas <= aspects) & (areas * aspects <= 1)
     first = fits.byte().argmax(0, keepdim=True)
     area = areas.gather(0, first)[0]  # (B,)
-    aspect = aspects.gather(0, first)[0].clamp(area, 1 / area)  # in case no try fits
+    aspect = aspects.gather(0, first)[0].clamp(area, area.reciprocal())  # in case no try fits
     width = (area * aspect).sqrt()
     height = (area / aspect).sqrt()
 
     def centre(place: Tensor, step: Tensor, side: Tensor, pixels: int) -> Tensor:
         """Along one axis, on which the image spans -1 to 1. `place` and `step` are uniform draws."""
         offset = (step * (2 * shift + 1)).floor() - shift  # whole pixels, from -shift to shift
-        return (2 * place - 1) * (1 - side) + offset * 2 / pixels
+        return (2 * place - 1) * (1 - side) + offset * (2 / pixels)
 
     place_x, place_y, step_x, step_y, mirror = uniform(5, count, images.device)
     x = centre(place_x, step_x, width, images.shape[3])

@@ -729,7 +729,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--optimizer", choices=["muon", "adamw"], default="muon", help="a GPU launches fewer kernels with adamw")
+    add("--optimizer", choices=["muon", "adamw"], default="muon", help="with adamw, learning starts much later")
     add("--model", choices=["saccade", "prior", "proxy", "full"], default="saccade", help="prior: crops, no locator")
     add("--scenes", action=BooleanOptionalAction, help="the images are items of scenes; None: for named sets")
     add("--objects", type=number(int, 1, 4), default=1, help="targets among the four items of a scene")
