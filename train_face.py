@@ -296,7 +296,7 @@ class Head(nn.Module):
         return torch.add(bias, values, alpha=args.scale)
 
     def forward(self, embeddings: Tensor, labels: Tensor, all_lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """A term whose gradients, summed over the ranks, are those of the global mean loss; and the loss to log.
+        """A surrogate whose gradients, summed over the ranks, are those of the global mean loss; and the loss to log.
 
         Embeddings and labels are this rank's, and `all_lengths` those of the global batch's embeddings.
         """
@@ -572,9 +572,9 @@ def train(args: Namespace, device: torch.device) -> None:
             with autocast:
                 embeddings = ddp_model(inputs[micro_batch])  # (B, D)
             lengths = common.gather(embeddings.norm(dim=1), global_size(part, args))  # AdaFace needs all ranks'
-            term, loss = head(embeddings, targets[micro_batch], lengths)  # in float32, which margins need
+            surrogate, loss = head(embeddings, targets[micro_batch], lengths)  # in float32, which margins need
             share = len(lengths) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-            scaler.scale(term * share).backward()
+            scaler.scale(surrogate * share).backward()
             run.means.add(len(embeddings), loss=loss, length_mean=lengths.mean(), length_std=lengths.std())
 
         scaler.unscale_(optimizer)
@@ -760,7 +760,8 @@ class ShardedHead(Head):
         embeddings = Gather.apply(embeddings, len(all_lengths))
         labels = common.gather(labels, len(all_lengths))
 
-        priority = torch.rand_like(self.log_share).index_fill(0, labels, 2)  # the batch's people, then others at random
+        # The batch's people come first, since 2 beats every uniform draw, and then others at random.
+        priority = torch.rand_like(self.log_share).index_fill(0, labels, 2)
         sample = common.shard(priority).topk(len(self.centres), sorted=False).indices
         self.rows = sample.sort().values
         self.centres.data[:] = self.stored[0, self.rows]
@@ -775,10 +776,10 @@ class ShardedHead(Head):
         totals, trues = common.gather(own, WORLD).unbind(1)  # each (WORLD, B), since the softmax spans the ranks
         total = totals.logsumexp(0)
         loss = total - trues.sum(0)
-        # No gradient passes that gather. The slope of own_share in a logit is its probability under the whole softmax.
-        own_share = (own_total - total).exp()
-        term = own_share - own_true
-        return self.recipe.weight * term.mean(), self.recipe.weight * loss.mean()
+        # No gradient passes that gather, so a surrogate is differentiated. Its value means nothing, but its slope in a
+        # logit is the loss's: the probability under the whole softmax, less 1 for the true person.
+        surrogate = (own_total - total).exp() - own_true
+        return self.recipe.weight * surrogate.mean(), self.recipe.weight * loss.mean()
 
     def average_gradients(self) -> Tensor:
         gradient = self.centres.grad

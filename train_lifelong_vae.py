@@ -371,7 +371,7 @@ def train(args: Namespace, device: torch.device) -> None:
         common.seed_step(args.seed, step)
         # On a bad image, next_batch saves the step before and ends the run.
         real = run.next_batch(batches)
-        grey = real
+        probabilities = real  # that a pixel is 1
         # Drawn for the global batch, whose real rows come first, so that the number of processes changes nothing.
         noise = torch.randn(args.batch_size, 2, model.noise_width, device=device)
         thresholds = torch.rand(args.batch_size, real.shape[1], device=device)
@@ -380,9 +380,9 @@ def train(args: Namespace, device: torch.device) -> None:
         if replay and task > 0:
             old_active = active_categories(task - 1, args)
             samples = teacher.sample(teacher_noise[replayed], old_active)
-            grey = torch.cat([real, samples])
+            probabilities = torch.cat([real, samples])
         # As bits, the teacher's smooth images look like real ones; else the encoder would unlearn real ones.
-        inputs = (common.shard(thresholds) < grey).float()
+        inputs = (common.shard(thresholds) < probabilities).float()
         temperature = torch.tensor(0.5 ** (own_step / own_steps))  # a new float would make torch.compile recompile
 
         model.train()

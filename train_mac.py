@@ -204,6 +204,8 @@ def flip(pixels: Tensor, flips: str, coins: Tensor) -> Tensor:
 # ---- Masks ----
 # A mask is (B, N) and true where visible. In draw_masks its columns are in the model's order: "first" is leftmost.
 # A query's probability is a chain of T factors, each of which predicts its next member from those before.
+# `ranks` has each variable's place in the order, and nothing to do with processes. With the ranks [2, 0, 3, 1] and the
+# members [1, 1, 1, 0], the chain is [1, 0, 2, 4]: it predicts the second variable, then the first, then the third.
 
 
 def subsets(noise: Tensor, sizes: Tensor) -> Tensor:
@@ -555,7 +557,7 @@ def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
 # ---- Other networks for pixels (--network) ----
 
 
-def blur(x: Tensor) -> Tensor:
+def smooth(x: Tensor) -> Tensor:
     """Sums over (..., H, W) with weights that fall steeply with distance, so that the nearest pixels decide."""
     for _ in range(2):  # along the rows, and then along the columns
         place = torch.arange(x.shape[-1], device=x.device)
@@ -602,7 +604,7 @@ class LocalNetwork(Conditionals):
         values = values.unflatten(1, self.shape)
         shades = (2 * values / (self.levels - 1) - 1) * mask
         black = (values == 0) * mask
-        sums = blur(torch.stack([shades, black, mask]))
+        sums = smooth(torch.stack([shades, black, mask]))
         guess, blackness = sums[:2] / (sums[2] + 1e-4)
         detail = (shades - guess) * mask
         features = torch.cat([4 * detail, 2 * guess, black, blackness, mask], 1)

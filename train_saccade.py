@@ -603,9 +603,9 @@ def make_scenes(items: Tensor, draws: Tensor, args: Namespace) -> tuple[Tensor, 
     # Work on tiles that line up with the proxy's pixels, so that the cost does not grow with the scene.
     offsets = corners % cell
     tiles = paste(layers.flatten(0, 1)[:, None], offsets.view(-1, 1, 2), side + cell, 0)  # one for each item
-    tiles = tiles.unflatten(2, (-1, cell)).unflatten(1, (-1, cell))  # dimensions 2 and 4 lie within a proxy pixel
+    tiles = tiles.unflatten(2, (-1, cell)).unflatten(1, (-1, cell))  # (4 B, rows, cell, columns, cell, 1 + C)
     marker, pixels = tiles.tensor_split([1], -1)
-    detail = pixels - pixels.mean((2, 4), keepdim=True)
+    detail = pixels - pixels.mean((2, 4), keepdim=True)  # the mean under each pixel of the proxy
     tiles = 0.3 + marker + 0.3 * detail
     tiles = tiles.view(len(items), 4, side + cell, side + cell, -1)
     scenes = paste(tiles, corners - offsets, args.image_size, 0.3)

@@ -46,6 +46,7 @@ class Contest:
 
 FASHION = "--data fashion-mnist --data-dir {}"
 PLAIN_VAE = " --latent 16 --alpha 0 --lambda 1 --likelihood bernoulli"
+ONE_DRAW = " --importance-samples 1"
 CONTESTS = {
     "vqvae": Contest("vqvae", "vector_quantize_pytorch", 300, "psnr", (200, 300, 400, 600, 1000, 2000), FASHION),
     "vqvae-pythae": Contest("vqvae", "pythae", 300, "psnr", (100, 200, 400, 800), FASHION + " --downsample 8"),
@@ -55,12 +56,12 @@ CONTESTS = {
     "face": Contest("face", "metric_learning", 600, "auc", (150, 200, 300, 500), "--data {} --pairs {}/pairs.txt"),
     "vae": Contest("mmd_vae", "pythae_vae", 450, "elbo", (1000, 1300, 2000, 3000), FASHION + PLAIN_VAE),
     "mac": Contest("mac", "uniform_masks", 600, "-joint_bpd", (1200, 2000), FASHION + " --queries 2"),
-    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1000,), FASHION),
-    "classifier-expert": Contest("classifier", "expert", 60, "top1", (1000,), FASHION),
-    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (1000,), "--data {}"),
-    "face-expert": Contest("face", "expert", 60, "auc", (1000,), "--data {} --pairs {}/pairs.txt"),
-    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (1000,), FASHION + PLAIN_VAE + " --importance-samples 1"),
-    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (1000,), FASHION),
+    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1500, 1800, 2200, 3000), FASHION),
+    "classifier-expert": Contest("classifier", "expert", 60, "top1", (600, 800, 1000, 1500), FASHION),
+    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (400, 600, 900, 1300), "--data {}"),
+    "face-expert": Contest("face", "expert", 60, "auc", (800, 1200, 1800), "--data {} --pairs {}/pairs.txt"),
+    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (1100, 1500, 2000, 3000), FASHION + PLAIN_VAE + ONE_DRAW),
+    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (780, 880, 1200), FASHION),
 }
 
 
