@@ -914,7 +914,7 @@ def _on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, Tensor) and value.is_cuda:
             key = (value.data_ptr(), value.shape)
             if key not in copies:
-                copies[key] = value.cpu()
+                copies[key] = value.to("cpu")  # with its strides, which a fused optimiser needs again on resume
             return copies[key]
         if isinstance(value, dict):
             moved = copy.copy(value)  # which keeps a state dict's metadata

@@ -177,18 +177,20 @@ def test_simclr_has_one_ranks_loss_and_gradient_on_two(fork, shapes, tmp_path):
 
 def test_the_conditional_likelihood_is_an_integral_over_the_prior(fork):
     module = fork("conditional_vae")
+    torch.manual_seed(0)
     model = module.VAE((1, 2, 2), 2, 0, 1, "bernoulli", False, classes=3).requires_grad_(False)
-    model.dense[0].weight *= 20  # so that the latent and the class matter
+    model.dense[0].weight *= 80  # so that the latent matters
+    centres = torch.tensor([[-0.8], [0.0], [0.8]])
+    model.centres.weight[:] = centres
     images = torch.tensor([0.0, 1, 1, 1]).view(1, 1, 2, 2).expand(3, -1, -1, -1)
     labels = torch.tensor([2, 0, 1])
 
-    def log_px(z, label):
-        one_hots = torch.eye(3)[label].expand(len(z), -1)
-        logits = model.features(torch.cat([z, one_hots], 1))
+    def log_px(offsets, label):
+        logits = model.features(offsets + centres[label])
         return torch.distributions.Bernoulli(logits=logits).log_prob(images[0]).sum((1, 2, 3))
 
-    quantiles = torch.special.ndtri((torch.arange(200) + 0.5) / 200)
-    expected = torch.stack([log_px(quantiles[:, None], label).logsumexp(0) - math.log(200) for label in labels])
+    quantiles = torch.special.ndtri((torch.arange(1000) + 0.5) / 1000)
+    expected = torch.stack([log_px(quantiles[:, None], label).logsumexp(0) - math.log(1000) for label in labels])
     assert torch.pdist(expected[:, None]).min() > 0.01
     draws = quantiles.view(-1, 1, 1).expand(-1, 3, 1)
     torch.testing.assert_close(module.importance_weighted(model, images, draws, labels), expected, atol=2e-3, rtol=0)
@@ -206,18 +208,18 @@ def test_samples_have_the_class_asked_for(fork, tmp_path):
     pixels = np.resize(list(shades.values()), 90)[:, None, None] + np.random.RandomState(0).randint(-30, 30, (90, 8, 8))
     np.savez(tmp_path / "shades.npz", train_images=pixels.astype(np.uint8), train_labels=labels)
     np.savez(tmp_path / "bare.npz", train_images=pixels.astype(np.uint8))
-    succeed(script, "--data shades.npz --width 4 --latent 2 --batch-size 16 --steps 150 --out run", tmp_path)
+    succeed(script, "--data shades.npz --width 4 --batch-size 16 --steps 400 --out run", tmp_path)
     trained = "--checkpoint run/last.pt"
     uses = {
         "--sample 6 --class 2": 40,
-        "--reconstruct bare.npz --class 10": 210,
-        "--sample 6 --fitted": [210, 40, 125] * 2,
+        "--reconstruct bare.npz": pixels.mean((1, 2))[sorted(range(90), key=str)],  # as the files sort
+        "--sample 6": [210, 40, 125] * 2,
     }
     for number, (use, expected) in enumerate(uses.items()):
         succeed(script, f"{trained} {use} --to {number}", tmp_path)
         assert np.abs(pictures(tmp_path / str(number)).mean((1, 2)) - expected).max() < 25
     succeed(script, f"{trained} --embed bare.npz", tmp_path)
     refuse(script, f"{trained} --sample 1 --class 3", tmp_path, "--class", "10, 2, 7")
-    refuse(script, f"{trained} --reconstruct bare.npz", tmp_path, "--class", "10, 2, 7")
+    refuse(script, f"{trained} --sample 1 --fitted --class 2", tmp_path, "--class is only for")
     refuse(script, "--class 2", tmp_path, "--class is only for")
     refuse(script, "--data bare.npz", tmp_path, "no class")
