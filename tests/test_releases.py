@@ -11,8 +11,9 @@ import tarfile
 from unittest import mock
 
 import pytest
+import torch
 from support.cases import STEPS, assert_same_run, stopped_at
-from support.launch import ROOT, Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.launch import ROOT, Job, checkpoint, refuse, rows, succeed
 
 RELEASES = ["e577660"]
 SCRIPTS = [f"{file.stem}.py" for file in sorted((ROOT / "tests" / "formats").glob("*/*.pt"))]
@@ -116,4 +117,9 @@ def test_the_same_command_finishes_what_a_release_left_half_done(case, release, 
     assert [row["step"] for row in rows(out, "train")] == list(range(1, STEPS + 1))
     assert len(rows(out, "test")) == 1 and list((tmp_path / "runs").iterdir()) == [out]
     # Another order of sums may part the two in the long run, but a step shows whether all state was taken up.
-    assert_same_weights(out, tmp_path / "released", 1e-4, f"step_{step + 2:07d}.pt")
+    ours, theirs = (checkpoint(folder, f"step_{step + 2:07d}.pt")["model"] for folder in (out, tmp_path / "released"))
+    if case.script == "train_face.py":
+        # BatchNorm cancels this bias, so its gradient is all rounding, which Muon scales up. The mean follows it.
+        for name in ("output.2.bias", "output.3.running_mean"):
+            del ours[name], theirs[name]
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
