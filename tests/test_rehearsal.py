@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -30,14 +31,24 @@ FP16_WAITS = {
     "saccade": 1,
 }  # the loss scaler's, for unfused optimisers
 
+# Starting the ranks takes longer than a use, so all uses of a script share one start.
+IN_TURN = """
+import contextlib, common, train_{script} as script
+with common.processes() as device:
+    common.processes = lambda: contextlib.nullcontext(device)
+    for use in {uses}:
+        script.main(f"--checkpoint run/last.pt --workers 0 {{use}}".split())
+        common.say(f"finished {{use}}")
+"""
 
-def rehearse(script, flags, folder, ranks=2):
+
+def rehearse(script, flags, folder, ranks=2, root=ROOT):
     """What a step launches and waits for, and all that was printed."""
     tool = os.environ.get("PLAINTRAIN_REHEARSE")
     if not tool or not (torch.version.cuda or "").startswith("13"):
         pytest.skip("needs PLAINTRAIN_REHEARSE to name rehearse.py, and torch's CUDA 13 build")
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    command = [sys.executable, tool, "--ranks", str(ranks), ROOT / f"train_{script}.py", *flags.split()]
+    command = [sys.executable, tool, "--ranks", str(ranks), root / f"train_{script}.py", *flags.split()]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout.splitlines()[-1]), done.stdout
@@ -57,8 +68,13 @@ def test_a_script_trains_resumes_and_is_used_without_waiting_for_the_gpu(script,
     (tmp_path / "run" / "step_0000025.pt").replace(tmp_path / "run" / "last.pt")
     counts, printed = rehearse(script, f"{flags} --precision fp16", tmp_path)
     assert "resuming at step 25" in printed and counts["host_syncs"] <= FP16_WAITS.get(script, 0)
-    for use in ["--eval", *USES[script]]:
-        rehearse(script, f"--checkpoint run/last.pt --workers 0 {use}", tmp_path)
+
+    uses = ["--eval", *USES[script]]
+    shutil.copy(ROOT / "common.py", tmp_path)
+    shutil.copy(ROOT / f"train_{script}.py", tmp_path)
+    (tmp_path / "train_uses.py").write_text(IN_TURN.format(script=script, uses=uses))
+    _, printed = rehearse("uses", "", tmp_path, root=tmp_path)
+    assert printed.count("finished --") == len(uses)
 
 
 def test_the_readmes_command_on_eight_gpus(tmp_path):
