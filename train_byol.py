@@ -43,6 +43,7 @@ from torchvision.transforms.functional import to_pil_image
 import common
 from common import RANK, WORLD, UserError
 
+OWN_MODELS = ("small",)  # every other --model is torchvision's
 RECIPES = {"muon": (0.004, 0.1), "adamw": (1e-3, 0.05), "lars": (1.0, 1e-5)}  # default --lr and --weight-decay
 STEPS = 1000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 200
@@ -518,7 +519,7 @@ def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool
 
 def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
     """The encoder of --model, and the number of features that it gives."""
-    names = ["small", *torchvision.models.list_models(torchvision.models)]
+    names = [*OWN_MODELS, *torchvision.models.list_models(torchvision.models)]
     if args.model not in names:
         raise UserError(f"there is no --model {args.model}: choose from {', '.join(names)}")
     _, height, width = image_shape(args)

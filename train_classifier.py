@@ -43,6 +43,7 @@ from torchvision.transforms.functional import to_pil_image, to_tensor
 import common
 from common import RANK, WORLD, UserError
 
+OWN_MODELS = ("small", "tiny")  # every other --model is torchvision's
 RECIPES = {"muon": (0.015, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}  # default --lr and --weight-decay
 STEPS = 2000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
@@ -242,7 +243,7 @@ def validate(model: Classifier, data: "Splits", run: common.RunFolder) -> None:
 
 def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
     """The encoder of --model, and the number of features that it gives."""
-    names = ["small", *torchvision.models.list_models(torchvision.models)]
+    names = [*OWN_MODELS, *torchvision.models.list_models(torchvision.models)]
     if args.model not in names:
         raise UserError(f"there is no --model {args.model}: choose from {', '.join(names)}")
     _, height, width = image_shape(args)
@@ -1090,12 +1091,12 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
     weights = read_init(args) if trained and not resumed else {}
     args.model = args.model or "small"
-    is_torchvision = args.model not in ("small", "tiny")
+    is_torchvision = args.model not in OWN_MODELS
     photo_size = 224 if is_torchvision else PHOTO_SIZE
     data = open_classes(args, device, photo_size)  # sets args.channels and args.image_size
     count = len(data["train"])
     side = max(image_shape(args)[1:])
-    if args.fine_tune is None:
+    if args.fine_tune is None:  # chosen for a trained torchvision model on photographs, unless the user has a recipe
         own_recipe = args.init and (args.lr is not None or args.optimizer)  # which may need BatchNorm to be stable
         args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
     args.optimizer = args.optimizer or ("adamw" if trained else "muon")

@@ -197,6 +197,21 @@ def real_batches(images: "Images", first: int, args: Namespace, device: torch.de
         yield from task_batches(images, batches, task, args, device)
 
 
+def draw_batch(real: Tensor, teacher: MixedVAE, task: int, args: Namespace) -> tuple[Tensor, Tensor]:
+    """A step's (B, P) bits and their (B, D + J) noise. With replay, the teacher's samples fill the batch up."""
+    # Drawn for the global batch, whose real rows come first, so that the number of processes changes nothing.
+    noise = torch.randn(args.batch_size, 2, teacher.noise_width, device=real.device)
+    thresholds = torch.rand(args.batch_size, real.shape[1], device=real.device)
+    teacher_noise, student_noise = common.shard(noise).unbind(1)
+    probabilities = real  # that a pixel is 1
+    if args.method == "replay" and task > 0:
+        samples = teacher.sample(teacher_noise[len(real) :], active_categories(task - 1, args))
+        probabilities = torch.cat([real, samples])
+    # As bits, the teacher's smooth images look like real ones; else the encoder would unlearn real ones.
+    bits = common.shard(thresholds) < probabilities
+    return bits.float(), student_noise
+
+
 # ---- Evaluation ----
 
 
@@ -371,31 +386,21 @@ def train(args: Namespace, device: torch.device) -> None:
         common.seed_step(args.seed, step)
         # On a bad image, next_batch saves the step before and ends the run.
         real = run.next_batch(batches)
-        probabilities = real  # that a pixel is 1
-        # Drawn for the global batch, whose real rows come first, so that the number of processes changes nothing.
-        noise = torch.randn(args.batch_size, 2, model.noise_width, device=device)
-        thresholds = torch.rand(args.batch_size, real.shape[1], device=device)
-        teacher_noise, student_noise = common.shard(noise).unbind(1)
-        replayed = slice(len(real), None)  # the rows that the teacher fills
-        if replay and task > 0:
-            old_active = active_categories(task - 1, args)
-            samples = teacher.sample(teacher_noise[replayed], old_active)
-            probabilities = torch.cat([real, samples])
-        # As bits, the teacher's smooth images look like real ones; else the encoder would unlearn real ones.
-        inputs = (common.shard(thresholds) < probabilities).float()
+        inputs, noise = draw_batch(real, teacher, task, args)  # the real rows, and then the replayed ones
         temperature = torch.tensor(0.5 ** (own_step / own_steps))  # a new float would make torch.compile recompile
 
         model.train()
         optimizer.zero_grad()
         with autocast:
-            terms = ddp_model(inputs, student_noise, active_categories(task, args), temperature, replay)
+            terms = ddp_model(inputs, noise, active_categories(task, args), temperature, replay)
         log_q = terms.pop("log_q")
         terms = {name: term.mean() for name, term in terms.items()}
         loss = terms["rec"] + terms["kl"]
         if replay:
             loss += args.information * terms["information"]
         if replay and task > 0:
-            _, _, teacher_log_q = teacher.encode(inputs[replayed], old_active)
+            replayed = slice(len(real), None)
+            _, _, teacher_log_q = teacher.encode(inputs[replayed], active_categories(task - 1, args))
             terms["consistency"] = consistency(teacher_log_q, log_q[replayed]).sum() / len(inputs)
             loss += args.consistency * terms["consistency"]
         if args.method == "ewc" and task > 0:

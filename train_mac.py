@@ -230,7 +230,8 @@ def draw_t(law: Tensor, reweight: bool, count: int) -> Tensor:
 def draw_masks(kind: str, reweight: bool, count: int, n: int) -> Tensor:
     """The visible sets that the chains of a kind of query pass through: first t, then a query that reaches it.
 
-    Every query counts alike, so a chain of T factors has the weight 1 / T at each of them.
+    Every query counts alike, so a chain of T factors has the weight 1 / T at each of them. The chance of t visible
+    variables is then the sum of the weights of all queries whose chains have a factor that sees t.
     """
     place = torch.arange(n)
     noise = torch.rand(count, n)

@@ -517,7 +517,9 @@ def train(args: Namespace, device: torch.device) -> None:
         # Drawn for the global batch, so that the number of processes changes nothing.
         draws = torch.randn(args.batch_size, 1 + args.posterior_samples, args.latent, device=device)
         prior = draws[:, 0]  # what MMD compares the latents with
-        noise = common.shard(draws[:, 1:]).transpose(0, 1) * variational  # (K, B, D); none for the plain autoencoder
+        noise = common.shard(draws[:, 1:]).transpose(0, 1)  # (K, B, D)
+        if not variational:  # a plain autoencoder's latent is the mean
+            noise = torch.zeros_like(noise)
 
         live.train()
         optimizer.zero_grad()
@@ -526,7 +528,7 @@ def train(args: Namespace, device: torch.device) -> None:
         rec = rec.mean()
         kl = kl.mean()
         mmd = global_mmd(latents[0], prior, args.kernel, args.biased_mmd)  # further draws of an image would bias it
-        share = len(inputs) / args.batch_size  # sizes may differ; MMD is of the global batch already
+        share = len(inputs) / args.batch_size  # this rank's part of the global means; MMD is global already
         loss = WORLD * objective(share * rec, share * kl, mmd, args)  # DDP averages over the ranks
         scaler.scale(loss).backward()
 
