@@ -77,6 +77,7 @@ def processes() -> Iterator[torch.device]:
     _stop.deferred = False
     if dist.is_torchelastic_launched():
         threading.Thread(target=_stop_with_launcher, args=[os.getppid()], daemon=True).start()
+    torch.set_flush_denormal(True)  # a sharp softmax makes numbers under 1e-38, on which Intel's CPUs crawl
     try:
         device = _join_group()
         if WORLD > 1:
@@ -95,6 +96,7 @@ def processes() -> Iterator[torch.device]:
                 sys.exit(f"error: {explanation}: {message:.300}")
         raise
     finally:
+        torch.set_flush_denormal(False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the DataLoader reports the next two lines as a crash
         _groups.clear()
         for worker in multiprocessing.active_children():

@@ -68,3 +68,11 @@ def test_best_follows_val_alone(best, step, stale, group, tmp_path):
     run.finish("")
     assert run.state["stale"] == stale
     assert (checkpoint(tmp_path, "best.pt")["step"] if (tmp_path / "best.pt").exists() else None) == step
+
+
+@pytest.mark.skipif(not torch.set_flush_denormal(False), reason="this processor cannot flush them")
+def test_denormal_numbers_are_zero_only_while_a_script_runs():
+    small = torch.tensor(1e-30)
+    with common.processes():
+        assert (small * 1e-10).item() == 0
+    assert (small * 1e-10).item() == pytest.approx(1e-40, rel=1e-3, abs=0)
