@@ -56,12 +56,12 @@ CONTESTS = {
     "face": Contest("face", "metric_learning", 600, "auc", (150, 200, 300, 500), "--data {} --pairs {}/pairs.txt"),
     "vae": Contest("mmd_vae", "pythae_vae", 450, "elbo", (1000, 1300, 2000, 3000), FASHION + PLAIN_VAE),
     "mac": Contest("mac", "uniform_masks", 600, "-joint_bpd", (1200, 2000), FASHION + " --queries 2"),
-    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1500, 1800, 2200, 3000), FASHION),
-    "classifier-expert": Contest("classifier", "expert", 60, "top1", (600, 800, 1000, 1500), FASHION),
-    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (400, 600, 900, 1300), "--data {}"),
-    "face-expert": Contest("face", "expert", 60, "auc", (800, 1200, 1800), "--data {} --pairs {}/pairs.txt"),
-    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (1100, 1500, 2000, 3000), FASHION + PLAIN_VAE + ONE_DRAW),
-    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (780, 880, 1200), FASHION),
+    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1530, 1800, 2200, 3000), FASHION),
+    "classifier-expert": Contest("classifier", "expert", 60, "top1", (680, 820, 1000, 1500), FASHION),
+    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (540, 650, 900, 1300), "--data {}"),
+    "face-expert": Contest("face", "expert", 60, "auc", (750, 850, 1200, 1800), "--data {} --pairs {}/pairs.txt"),
+    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (950, 1200, 1600, 2400), FASHION + PLAIN_VAE + ONE_DRAW),
+    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (410, 440, 600, 880, 1200), FASHION),
 }
 
 
