@@ -17,7 +17,7 @@ OURS = [f"{name}.py" for name in re.findall(r'^    "(train_\w+)",', (ROOT / "pyp
 APPENDIX = "# ---- Appendix"
 # A name that two scripts define means the same code in both, apart from these.
 OWN = {"build_model", "train", "validate", "evaluate", "draw_pictures", "use", "parse_args", "open_experiment", "main"}
-OWN |= {"distribute", "load_model", "STEPS", "EPOCHS", "RECIPES", "PHOTO_SIZE"}
+OWN |= {"distribute", "load_model", "STEPS", "EPOCHS", "RECIPES", "PHOTO_SIZE", "OWN_MODELS"}
 
 
 def shared_pieces(text):
@@ -52,7 +52,8 @@ def sync(source, scripts=OURS):
         for name, old in shared_pieces(text).items():
             text = text.replace("\n" + old, "\n" + pieces.get(name, old), 1)
         if text != before:
-            missing = [statement for statement in needed if statement not in imports(text)]
+            present = imports(text)
+            missing = [statement for statement in needed if statement not in present]
             file.write_text(text.replace("\nimport common\n", "\nimport common\n" + "".join(missing)))
             tidy = [sys.executable, "-m", "ruff", "check", "--quiet", "--fix", "--select", "I,F401", script]
             subprocess.run(tidy, cwd=file.parent, check=True)

@@ -10,6 +10,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+# Until glibc has seen a large block freed, it maps and unmaps each large tensor, which would slow the first seed.
+torch.empty(30 * 2**20, dtype=torch.uint8)
+
 
 def fashion_mnist(folder, split):
     """(N, 28, 28) uint8 images and their labels from the four .gz files."""

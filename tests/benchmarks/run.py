@@ -56,7 +56,7 @@ CONTESTS = {
     "face": Contest("face", "metric_learning", 600, "auc", (150, 200, 300, 500), "--data {} --pairs {}/pairs.txt"),
     "vae": Contest("mmd_vae", "pythae_vae", 450, "elbo", (1000, 1300, 2000, 3000), FASHION + PLAIN_VAE),
     "mac": Contest("mac", "uniform_masks", 600, "-joint_bpd", (1200, 2000), FASHION + " --queries 2"),
-    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1530, 1800, 2200, 3000), FASHION),
+    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1800, 1950, 2200, 3000), FASHION),
     "classifier-expert": Contest("classifier", "expert", 60, "top1", (680, 820, 1000, 1500), FASHION),
     "byol-expert": Contest("byol", "expert", 120, "knn_top1", (540, 650, 900, 1300), "--data {}"),
     "face-expert": Contest("face", "expert", 60, "auc", (750, 850, 1200, 1800), "--data {} --pairs {}/pairs.txt"),
