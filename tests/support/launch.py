@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import secrets
 import shlex
 import signal
 import socket
@@ -41,9 +42,12 @@ def _be_a_rank(command, cwd, environment, logs, prelude):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """One below those that Linux hands out, which another test's gloo could take before the job listens on it."""
+    while True:
+        port = 10_000 + secrets.randbelow(19_000)
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", port))
+            return port
 
 
 class Job:
