@@ -11,7 +11,7 @@ train_vqvae.py --encode writes.
     python train_mac.py --checkpoint runs/train_mac/last.pt --inpaint photos --region bottom --to inpainted
 
 Shapes: B images of N = C x H x W variables with K levels each, of which t are visible. A query has T of the variables,
-and the loss may take M targets. The method ends with `train`. After it come two other networks, the optimiser, the
+and the loss may take M targets. The method ends with `train`. After it come another network, the optimiser, the
 uses, the code grids, the flags and the data.
 """
 
@@ -433,14 +433,10 @@ def validate(model: Conditionals, data: "Splits", run: common.RunFolder) -> None
 def build_model(args: Namespace, device: torch.device) -> Conditionals:
     common.seed_step(args.seed, 0)
     shape = image_shape(args)
-    model: Conditionals
-    match getattr(args, "network", "unet"):
-        case "unet":
-            model = Predictor(shape, args.levels, args.codes, args.head, args.width, args.depth)
-        case "local":
-            model = LocalNetwork(shape, args.levels, args.head, args.width, args.depth)
-        case "paper":
-            model = PaperNetwork(shape, args.levels, args.head, args.width, args.depth)
+    if getattr(args, "network", "unet") == "local":
+        model: Conditionals = LocalNetwork(shape, args.levels, args.head, args.width, args.depth)
+    else:
+        model = Predictor(shape, args.levels, args.codes, args.head, args.width, args.depth)
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -555,7 +551,7 @@ def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
         yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
 
 
-# ---- Other networks for pixels (--network) ----
+# ---- A network for short runs on pixels (--network local) ----
 
 
 def smooth(x: Tensor) -> Tensor:
@@ -634,75 +630,6 @@ class LocalNetwork(Conditionals):
         logits, corrections, log_scales = outputs.chunk(3, 2)
         means = pick(guess, targets)[..., None] + corrections / 4
         return torch.cat([logits, means, log_scales], 2)
-
-
-def norm_and_conv(inputs: int, outputs: int) -> nn.Sequential:
-    norm = nn.GroupNorm(math.gcd(inputs, 32), inputs, eps=1e-6)
-    return nn.Sequential(norm, nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
-
-
-class PaperBlock(nn.Module):
-    """DDPM's residual block, which is told t, and then attention of one head. Both start as the identity."""
-
-    def __init__(self, inputs: int, width: int, attends: bool = True) -> None:
-        super().__init__()
-        self.shortcut = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
-        self.first = norm_and_conv(inputs, width)
-        self.time = nn.Linear(4 * width, width)
-        self.second = norm_and_conv(width, width)
-        nn.init.zeros_(self.second.get_parameter("2.weight"))
-        self.attends = attends
-        if attends:
-            self.norm = nn.GroupNorm(math.gcd(width, 32), width, eps=1e-6)
-            self.attention = nn.MultiheadAttention(width, 1, batch_first=True)
-            nn.init.zeros_(self.attention.out_proj.weight)
-
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        hidden = self.first(x) + self.time(time)[..., None, None]
-        x = self.shortcut(x) + self.second(hidden)
-        if not self.attends:
-            return x
-        tokens = self.norm(x).flatten(2).mT  # (B, H * W, width)
-        attended, _ = self.attention(tokens, tokens, tokens, need_weights=False)
-        return x + attended.mT.reshape_as(x)
-
-
-class PaperNetwork(Conditionals):
-    """The paper's, at --width 256 --depth 32: ARDM's U-Net, which stays at full size."""
-
-    def __init__(self, shape: tuple[int, ...], levels: int, head: str, width: int, depth: int) -> None:
-        super().__init__(shape, levels, head)
-        channels = shape[0]
-        quarter = math.ceil(width / 4)
-        self.stem = nn.Conv2d(2 * channels, width - quarter, 3, padding=1)
-        self.embedding = nn.Embedding(levels, quarter)
-        self.merge = nn.Linear(channels * quarter, quarter)
-        self.frequencies = nn.Buffer(torch.logspace(0, -3, 2 * quarter), persistent=False)
-        self.time = nn.Sequential(nn.Linear(4 * quarter, 4 * width), nn.SiLU(), nn.Linear(4 * width, 4 * width))
-        self.down = nn.ModuleList(PaperBlock(width, width) for _ in range(depth))
-        self.middle = nn.ModuleList([PaperBlock(width, width), PaperBlock(width, width, attends=False)])
-        self.up = nn.ModuleList(PaperBlock(2 * width, width) for _ in range(depth + 1))
-        self.head = norm_and_conv(width, channels * self.outputs)
-        nn.init.zeros_(self.head.get_parameter("2.weight"))
-
-    def forward(self, values: Tensor, visible: Tensor, targets: Tensor | None = None) -> Tensor:
-        angles = visible.sum(1, keepdim=True) * self.frequencies
-        time = F.silu(self.time(torch.cat([angles.sin(), angles.cos()], 1)))
-        mask = visible.unflatten(1, self.shape)
-        values = values.unflatten(1, self.shape).where(mask, self.levels // 2)
-        shades = (2 * values / (self.levels - 1) - 1) * mask
-        embedded = self.merge(self.embedding(values.movedim(1, 3)).flatten(3))  # (B, H, W, width / 4)
-        x = torch.cat([self.stem(torch.cat([shades, mask], 1)), embedded.movedim(3, 1)], 1)
-        skips = [x]
-        for block in self.down:
-            x = block(x, time)
-            skips.append(x)
-        for block in self.middle:
-            x = block(x, time)
-        for block in self.up:
-            x = block(torch.cat([x, skips.pop()], 1), time)
-        x = self.head(x).float().unflatten(1, (self.shape[0], -1))  # (B, C, P, H, W)
-        return pick(x.movedim(2, 4).flatten(1, 3), targets)
 
 
 # ---- Optimiser and weight averaging (--ema) ----
@@ -1002,7 +929,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--head", choices=["logistic", "softmax"], help="None: a mixture of logistics for pixels of over 32 levels")
     add("--targets", type=count, help="hidden variables of an image that the loss is estimated from; None: all")
     add("--flips", choices=["none", "mirror", "all"], default="none", help="all: also upside down and quarter turns")
-    add("--network", choices=["unet", "local", "paper"], default="unet", help="local learns pixels fastest")
+    add("--network", choices=["unet", "local"], default="unet", help="local learns pixels fastest")
     add("--width", type=size, help="channels at full size, doubling up to 256 below; None: 16, or 128 for codes")
     add("--depth", type=few, default=1, help="residual blocks at each size, each way")
     add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
@@ -1047,18 +974,6 @@ def run_length(args: Namespace, count: int) -> int:
     return args.steps or (steps if args.epochs else min(steps, STEPS))
 
 
-def check_network(args: Namespace) -> None:
-    network = getattr(args, "network", "unet")
-    flips = getattr(args, "flips", "none")
-    _, height, width = image_shape(args)
-    if args.codes and (network != "unet" or flips != "none"):
-        raise UserError("--network and --flips are for pixels, not codes: leave them out")
-    if flips == "all" and height != width:
-        raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
-    if network == "paper" and args.width < 4:
-        raise UserError("--network paper needs a --width of at least 4")
-
-
 def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     """The splits, of pixels or codes. Chooses the settings that depend on them: `args` does not change after this."""
     if not args.eval and args.batch_size < WORLD * args.accumulate:  # evaluation has batches of its own
@@ -1071,6 +986,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         args.head = args.head or "softmax"
         if args.head == "logistic":
             raise UserError("--head logistic needs values with an order, which codes lack: use softmax")
+        if args.network != "unet" or args.flips != "none":
+            raise UserError("--network and --flips are for pixels, not codes: leave them out")
     else:
         data = open_data(args, device)  # sets args.channels and args.image_size
         args.width = args.width or 16
@@ -1078,7 +995,9 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
         if args.levels > 256:
             raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
-    check_network(args)
+    _, height, width = image_shape(args)
+    if args.flips == "all" and height != width:
+        raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
     if args.order is None:
         args.order = "random" if args.mask == "uniform" else "spaced"
     if args.reweight is None:

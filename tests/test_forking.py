@@ -27,6 +27,7 @@ FLAGS = {
     "fsq": "--width 8 --depth 2 --levels 4 3",
     "hub_backbone": "--model {backbone} --pretrained --fine-tune",
     "multi_label": "--width 4 --data {inputs}/images --labels {inputs}/tags.csv --mixup 0.2 --balance",
+    "paper_network": "--width 4 --depth 1 --image-size 4",
     "perceptual": "--width 8 --depth 2 --codes 16 --resnet {resnet}",
     "randaugment": "--width 4",
     "regression": "--width 4 --data {inputs}/images --labels {inputs}/numbers.csv --mixup 0.2",

@@ -1,4 +1,4 @@
-"""The mathematics and the uses of the forks fsq, perceptual, simclr and conditional_vae."""
+"""The mathematics and the uses of the forks fsq, perceptual, simclr, conditional_vae and paper_network."""
 
 import importlib
 import itertools
@@ -12,12 +12,19 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from support.documented import documented_commands, shrink
 from support.launch import ROOT, checkpoint, refuse, rows, succeed
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from common import UserError
 
-PARENTS = {"fsq": "vqvae", "perceptual": "vqvae", "simclr": "byol", "conditional_vae": "mmd_vae"}
+PARENTS = {
+    "fsq": "vqvae",
+    "perceptual": "vqvae",
+    "simclr": "byol",
+    "conditional_vae": "mmd_vae",
+    "paper_network": "mac",
+}
 
 
 @pytest.fixture(scope="module")
@@ -223,3 +230,49 @@ def test_samples_have_the_class_asked_for(fork, tmp_path):
     refuse(script, f"{trained} --sample 1 --fitted --class 2", tmp_path, "--class is only for")
     refuse(script, "--class 2", tmp_path, "--class is only for")
     refuse(script, "--data bare.npz", tmp_path, "no class")
+
+
+# ---- paper_network ----
+
+PAPER_RECIPES = pytest.mark.parametrize("flags", documented_commands("train_paper_network"), ids=lambda flags: flags[1])
+
+
+def test_the_papers_network_sees_all_that_is_visible_and_nothing_else(fork):
+    model = fork("paper_network").PaperNetwork((3, 9, 11), 3, "softmax", 8, 1).requires_grad_(False)
+    for weight in model.parameters():
+        weight += 0.3 * torch.randn_like(weight)
+    values, others = torch.randint(3, (2, 2, 297))
+    visible = torch.rand(2, 297) < 0.5
+    visible[:, 0] = True
+    outputs = model(values, visible)
+    assert torch.equal(outputs, model(torch.where(visible, values, others), visible))
+    targets = torch.randint(297, (2, 50))
+    assert torch.equal(model(values, visible, targets), outputs.take_along_dim(targets[..., None], 1))
+    values[:, 0] = (values[:, 0] + 1) % 3
+    assert not torch.equal(outputs[:, -1], model(values, visible)[:, -1])
+
+
+def test_the_papers_network_refuses_too_small_a_width(fork):
+    with pytest.raises(UserError, match="--width of at least 4"):
+        fork("paper_network").PaperNetwork((1, 4, 4), 3, "softmax", 1, 1)
+
+
+@PAPER_RECIPES
+def test_macs_recipes_have_the_papers_number_of_weights(flags, fork):
+    mac = fork("paper_network")
+    args = mac.parse_args(flags)
+    vars(args).update(channels=3, image_size=[32, 32], levels=256, codes=False)
+    with torch.device("meta"):
+        model = mac.build_model(args, torch.device("meta"))
+    # Added up by hand from the layers of the authors' ARDM_UNet.
+    blocks = 34 * 1_443_584 + 33 * 2_165_248 + 66 * 263_680  # plain, with a skip connection, and of attention
+    ends = 1_352_064 + 1_770_752  # the input with t's embedding, and the output
+    assert sum(weight.numel() for weight in model.parameters()) == blocks + ends == 141_060_736
+
+
+@pytest.mark.slow
+@PAPER_RECIPES
+def test_macs_recipes_run(flags, fork, shapes, tmp_path):
+    script = fork("paper_network").__file__
+    succeed(script, f"{shrink(flags, shapes)} --width 4 --depth 1 --image-size 4", tmp_path, processes=2)
+    assert rows(tmp_path / "run", "test")[0]["step"] == 2

@@ -99,7 +99,6 @@ def test_training_masks_and_chains_follow_the_same_order():
 NETWORKS = [
     {"shape": (3, 9, 19), "head": "logistic"},
     {"shape": (1, 40, 40), "codes": True},
-    {"shape": (3, 9, 11), "network": "paper"},
     {"shape": (3, 9, 19), "network": "local", "head": "logistic"},
     {"shape": (1, 6, 6), "network": "local"},
 ]
@@ -291,7 +290,7 @@ def test_only_training_needs_a_sample_for_each_micro_batch(shapes, tmp_path):
 
 @pytest.mark.slow
 def test_flips_and_targets_do_not_depend_on_the_processes(shapes, tmp_path):
-    flags = f"--data {shapes} {TINY} --steps 3 --image-size 4 --network paper --flips all --targets 9"
+    flags = f"--data {shapes} {TINY} --steps 3 --image-size 4 --flips all --targets 9"
     flags += " --optimizer adamw --lr 1e-3 --log-every 1"
     succeed(SCRIPT, flags, tmp_path)
     succeed(SCRIPT, f"{flags} --accumulate 2 --out parts", tmp_path, processes=2)
@@ -307,25 +306,9 @@ def test_flips_and_targets_do_not_depend_on_the_processes(shapes, tmp_path):
 def test_networks_and_flips_that_do_not_fit_the_data_are_refused(tmp_path):
     np.savez(tmp_path / "codes.npz", codes=np.arange(120).reshape(20, 2, 3))
     np.save(tmp_path / "wide.npy", np.arange(240, dtype=np.uint8).reshape(10, 4, 6))
-    refuse(SCRIPT, "--data codes.npz --network paper", tmp_path, "--network", "not codes")
+    refuse(SCRIPT, "--data codes.npz --network local", tmp_path, "--network", "not codes")
     refuse(SCRIPT, "--data codes.npz --flips mirror", tmp_path, "--flips", "not codes")
     refuse(SCRIPT, "--data wide.npy --flips all", tmp_path, "square", "4 x 6")
-    refuse(SCRIPT, "--data wide.npy --network paper --width 1", tmp_path, "--width", "at least 4")
-
-
-PIXEL_RECIPES = [flags for flags in documented_commands("train_mac", "torchrun") if "codes.npz" not in flags]
-
-
-@pytest.mark.parametrize("flags", PIXEL_RECIPES, ids=lambda flags: flags[1])
-def test_documented_recipes_have_the_papers_number_of_weights(flags):
-    args = mac.parse_args(flags)
-    vars(args).update(channels=3, image_size=[32, 32], levels=256, codes=False)
-    with torch.device("meta"):
-        model = mac.build_model(args, torch.device("meta"))
-    # Added up by hand from the layers of the authors' ARDM_UNet.
-    blocks = 34 * 1_443_584 + 33 * 2_165_248 + 66 * 263_680  # plain, with a skip connection, and of attention
-    ends = 1_352_064 + 1_770_752  # the input with t's embedding, and the output
-    assert sum(weight.numel() for weight in model.parameters()) == blocks + ends == 141_060_736
 
 
 @pytest.mark.slow
