@@ -2,7 +2,7 @@
 
     python tests/benchmarks/curves.py --fashion /usr/share/datasets/fashion-mnist --cifar cifar10-10k --faces faces
 
-Each point is a whole run of seed 0 with its own schedule; the peers get up to a third of their time in the contest.
+Each point is a whole run of seed 0 with its own schedule; a peer's last point is its run in the contest.
 Runs are shared with run.py through `--results`.
 """
 
@@ -37,7 +37,7 @@ def main():
     figure, panels = plt.subplots(2, 3, figsize=(11, 6), layout="constrained")
     for panel, (name, lengths) in zip(panels.flat, LENGTHS.items(), strict=True):
         contest, folder = CONTESTS[name], {"byol": args.cifar, "face": args.faces}.get(name, args.fashion)
-        shorter = [replace(contest, seconds=contest.seconds / divisor) for divisor in (27, 9, 3)]
+        shorter = [replace(contest, seconds=contest.seconds / divisor) for divisor in (27, 9, 1)]
         curves = {
             f"train_{contest.script}.py": [our_row(contest, folder, steps, 0, args.results) for steps in lengths],
             contest.peer.replace("_", " "): [peer_row(short, folder, 0, args.results) for short in shorter],
@@ -46,7 +46,7 @@ def main():
         for (label, rows), style in zip(curves.items(), ["o-", "s--"], strict=True):
             panel.semilogx([row["cpu_s"] for row in rows], [row[metric] for row in rows], style, label=label)
         panel.set(xlabel="CPU seconds", ylabel=metric + " (lower is better)" * (metric != contest.metric))
-        panel.set_xticks(ticks := [10, 30, 100, 300], map(str, ticks))
+        panel.set_xticks(ticks := [10, 30, 100, 300, 1000], map(str, ticks))
         panel.minorticks_off()
         panel.legend(fontsize=9)
     figure.savefig(args.to, dpi=80)

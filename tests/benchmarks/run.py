@@ -150,6 +150,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--results", type=Path, default=ROOT / "runs" / "benchmark.jsonl")
     parser.add_argument("--peer-only", action="store_true")
+    parser.add_argument("--defaults", action="store_true", help="meet an expert peer without our recipe")
     parser.add_argument("--steps", type=int, nargs="+", help="lengths to try, in place of the contest's")
     parser.add_argument("--tune", metavar="FLAGS", help="run only ours, with these flags too, and score it on val")
     args = parser.parse_args()
@@ -157,9 +158,8 @@ def main():
     args.results.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
 
-    lengths = args.steps or contest.lengths
     if args.tune is not None:
-        for steps in lengths:
+        for steps in args.steps or contest.lengths:
             rows = [our_row(contest, args.data, steps, seed, args.results, args.tune) for seed in args.seeds]
             report(f"{args.tune} --steps {steps}, on val", rows, contest.metric)
         return
@@ -167,7 +167,9 @@ def main():
     goal, budget = report(contest.peer, rows, contest.metric)
     if args.peer_only:
         return
-    for steps in lengths:
+    if args.defaults:
+        contest = CONTESTS[args.contest.removesuffix("-expert")]
+    for steps in args.steps or contest.lengths:
         rows = [our_row(contest, args.data, steps, seed, args.results) for seed in args.seeds]
         reached, seconds = report(f"train_{contest.script}.py --steps {steps}", rows, contest.metric)
         if reached >= goal:
