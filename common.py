@@ -701,7 +701,8 @@ class RunFolder:
             moved = same_data and isinstance(getattr(args, key), Path)  # a Path says where the data lies
             if key in old and self.settings[key] != old[key] and not moved:
                 change = f"--{key.replace('_', '-')} is {self.settings[key]}, but was {old[key]} in {file}"
-                raise UserError(f"{change}: restore it, or start anew with --fresh or another --out")
+                remedy = "--init in place of --checkpoint" if args.checkpoint else "--fresh or another --out"
+                raise UserError(f"{change}: restore it, or start anew with {remedy}")
         if not same_data:
             remark(f"warning: the data changed since {file} was saved")
         if old["script_hash"] != args.script_hash:

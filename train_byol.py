@@ -909,10 +909,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE} or 224")
+    add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"peak learning rate; None: with --weight-decay, by optimiser from {RECIPES}")
+    add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
     add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
     add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
     add("--weight-decay", type=amount, help="of matrices; None: see --lr")

@@ -1001,15 +1001,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     amount = number(float, 0, 1e9)
 
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
     add("--labels", type=Path, metavar="TABLE", help="a CSV or TSV with the names of --data's files and their labels")
     add("--label-column", help="of that table, by heading or by number from 1; None: the only one that it can be")
     add("--file-column", help="likewise, for the names of the files")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE} or 224")
+    add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"peak learning rate; None: with --weight-decay, by optimiser from {RECIPES}")
+    add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
     add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
     add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
     add("--weight-decay", type=amount, help="of matrices; None: see --lr")
@@ -1024,7 +1024,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr and --optimizer",
     )
     add("--freeze", action="store_true", help="train the head alone: a linear probe")
-    add("--model", help="small, tiny, or a torchvision name such as resnet18; None: that of --init, else small")
+    add("--model", help="small, tiny, or a torchvision name; None: --init's, resnet18 if --pretrained, else small")
     add("--width", type=size, help="channels of the first stage of small or tiny; None: that of --init, else 32")
     add(
         "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"

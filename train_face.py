@@ -1334,7 +1334,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"the backbone's peak rate; None: with --weight-decay, by optimiser from {RECIPES}")
+    add("--lr", type=amount, help=f"the backbone's peak rate; None: by optimiser, as (rate, decay) in {RECIPES}")
     add("--weight-decay", type=amount, help="of the backbone's matrices; None: see --lr")
     add("--clip", type=amount, default=5.0, help="largest gradient norm of the backbone; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")

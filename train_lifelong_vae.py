@@ -635,7 +635,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--method", choices=["replay", "ewc", "none"], default="replay", help="what keeps the earlier tasks")
     add("--tasks", type=number(int, 1, 256), help="groups to cut the sorted classes into; None: up to 5")
     add("--groups", nargs="+", type=lambda text: text.split(","), metavar="A,B", help="each task's classes, by name")
-    add("--permute", action="store_true", help="a task is all images with their pixels in a fixed order; 0 keeps it")
+    add("--permute", action="store_true", help="each task after the first is all images with their pixels shuffled")
     add("--width", type=size, default=256, help="of the hidden layers")
     add("--latent", type=size, default=16, help="dimensions of the Gaussian latent")
     add("--categories", type=number(int, 1, 256), default=2, help="that each task adds to the categorical latent")

@@ -717,7 +717,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     amount = number(float, 0, 1e9)
 
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: 4 windows for scenes, else the data's own up to 128, or {PHOTO_SIZE}")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
