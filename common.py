@@ -594,10 +594,10 @@ class RunFolder:
     """The logs and checkpoints of a run, which are written when the script says so. Every rank must make every call.
 
     `data` is a fingerprint of the data. `best` names the val metric that picks best.pt, as "-loss" if lower is better.
-    `sides` has a number for each image of each split, by which a trained image is noticed if it later turns up in val.
+    `ids` has a number for each image of each split, by which a trained image is noticed if it later turns up in val.
     """
 
-    def __init__(self, args: Namespace, data: int, best: str | None, sides: dict[str, Tensor] | None = None) -> None:
+    def __init__(self, args: Namespace, data: int, best: str | None, ids: dict[str, Tensor] | None = None) -> None:
         self.args = args
         self.best = best
         self.folder = Path(args.out)
@@ -613,10 +613,10 @@ class RunFolder:
             "stale": 0,  # evaluations since the best one
             "log_bytes": 0,
         }
-        if sides:
-            judged = [numbers for split, numbers in sides.items() if split not in ("train", "test")]
-            self.judged = torch.cat([sides["train"][:0], *judged])
-            self.state["trained"] = sides["train"][~torch.isin(sides["train"], self.judged)]
+        if ids:
+            judged = [numbers for split, numbers in ids.items() if split not in ("train", "test")]
+            self.judged = torch.cat([ids["train"][:0], *judged])
+            self.state["trained"] = ids["train"][~torch.isin(ids["train"], self.judged)]
         init = getattr(args, "init", None)
         if init and os.path.isfile(init):
             self.state["init"] = zlib.crc32(Path(init).read_bytes())

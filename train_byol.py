@@ -278,7 +278,7 @@ def evaluate(model: BYOL, images: "Images", train: "Images", args: Namespace) ->
     device = bank.device
     classes = knn_classes(images, train, args)
     if classes:
-        numbering = Namespace(data=args.data, classes=classes)
+        numbering = Namespace(data=args.data, classes=classes)  # in place of args, whose classes may be others
         labels = class_numbers(images, numbering).to(device)
         bank_labels = class_numbers(train, numbering)[banked].to(device)
 
@@ -384,16 +384,19 @@ def train(args: Namespace, device: torch.device) -> None:
     # Clipping the probe with the rest would let labels set the encoder's step size.
     clipped = [weight for name, weight in live.named_parameters() if not name.startswith("probe.")]
 
-    run = common.RunFolder(args, fingerprint(data), best="knn_top1", sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data), best="knn_top1", ids=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, probe_optimizer=probe_optimizer, scaler=scaler)
     if (args.init or args.pretrained) and run.step == 0:
-        take_pretrained(live, args.init or "--pretrained", None if args.init else read_pretrained(args.model))
+        downloaded = read_pretrained(args.model) if args.pretrained else None
+        take_pretrained(live, args.init or "--pretrained", downloaded)
         model.load_state_dict(live.state_dict())
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
     steps = range(run.step + 1, args.steps + 1)
+    # least_area is --crop, or 1 where the loader has cropped the photographs already.
     batches, least_area = training_batches(data["train"], args, steps.start, views=2, device=device)
     order = batch_order(data["train"], steps, args)  # which images those are, to look up their labels
     for step in steps:
@@ -418,8 +421,8 @@ def train(args: Namespace, device: torch.device) -> None:
             terms = {"loss": loss}
             if labels is not None:
                 terms["probe_loss"] = F.cross_entropy(logits, labels[indices[micro_batch]])
-            share = len(logits) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-            scaler.scale(sum(terms.values()) * share).backward()
+            loss_weight = len(logits) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
+            scaler.scale(sum(terms.values()) * loss_weight).backward()
             run.means.add(len(logits), **terms)
 
         scaler.unscale_(optimizer)
@@ -467,10 +470,11 @@ def train(args: Namespace, device: torch.device) -> None:
 def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
     """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
     end = 0
-    for left in range(accumulate, 0, -1):
+    for part in range(accumulate):
         start = end
-        end += math.ceil((count - start) / left)
-        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+        end += len(range(part, count, accumulate))
+        is_last = part == accumulate - 1
+        yield slice(start, end), is_last and WORLD > 1  # a process alone has nobody to exchange with
 
 
 def out_of_patience(run: common.RunFolder) -> bool:
@@ -857,7 +861,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
             remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
         raise UserError(f"{loose}: {remedy}")
     numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(names - numbers.keys())
+    unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
         raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
@@ -1006,6 +1010,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
             class_numbers(images, args)  # fail now rather than in the last evaluation
     if args.patience and not ("val" in data and knn_classes(data["val"], data["train"], args)):
         raise UserError("--patience watches kNN on val: give images in classes, and a --val-fraction above 0")
+    if args.patience and not 0 < args.eval_every * (args.patience + 1) < args.steps:
+        common.remark("warning: there are too few evaluations for --patience to stop the run: lower --eval-every")
     return data
 
 

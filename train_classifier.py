@@ -316,13 +316,15 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    run = common.RunFolder(args, fingerprint(data), best="top1", sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data), best="top1", ids=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
     steps = range(run.step + 1, args.steps + 1)
+    # least_area is --crop, or 1 where the loader has cropped the photographs already.
     batches, least_area = training_batches(data["train"], args, steps.start, views=1, device=device)
     order = batch_order(data["train"], steps, args)  # the indices of those batches
     for step in steps:
@@ -348,8 +350,8 @@ def train(args: Namespace, device: torch.device) -> None:
             if args.balance:  # by image: cross_entropy's `weight` would smooth every target towards the rare classes
                 nats = nats * (targets[micro_batch] @ class_weights)
             loss = nats.mean()
-            share = len(logits) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-            scaler.scale(loss * share).backward()
+            loss_weight = len(logits) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
+            scaler.scale(loss * loss_weight).backward()
             run.means.add(len(logits), loss=loss)
 
         scaler.unscale_(optimizer)
@@ -395,10 +397,11 @@ def train(args: Namespace, device: torch.device) -> None:
 def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
     """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
     end = 0
-    for left in range(accumulate, 0, -1):
+    for part in range(accumulate):
         start = end
-        end += math.ceil((count - start) / left)
-        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+        end += len(range(part, count, accumulate))
+        is_last = part == accumulate - 1
+        yield slice(start, end), is_last and WORLD > 1  # a process alone has nobody to exchange with
 
 
 # ---- Optimisers ----
@@ -554,7 +557,10 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
 
 
 def read_init(args: Namespace) -> dict[str, Any]:
-    """The weights to start from, under this model's names. Also sets in `args` what they tell of their encoder."""
+    """The weights to start from, under this model's names. Also sets in `args` what they tell of their encoder.
+
+    The key "classes" holds their class names, by which take_encoder decides whether their head fits.
+    """
     weights, settings = common.read_weights(args.init) if args.init else (read_pretrained(args.model), {})
     if not settings:  # another program's
         settings = {"small_stem": has_small_stem(weights)}
@@ -836,7 +842,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
             remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
         raise UserError(f"{loose}: {remedy}")
     numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(names - numbers.keys())
+    unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
         raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
@@ -856,6 +862,8 @@ def check_classes(data: "Splits", args: Namespace) -> None:
 def drop_unlabelled_test(data: "Splits") -> "Splits":
     test = data.get("test")
     if test and (test.labels is None or set(test.labels) == {""}):
+        if len(data) == 1:
+            raise UserError("test is the only split, and has no labels to score: give its images their classes")
         common.remark("test has no labels, so it is not scored")
         del data["test"]
     return data
@@ -919,9 +927,10 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
         raise UserError(f"--labels {args.labels} labels no image of {args.data}: it needs {form}")
     # Labels such as 0 and 1 may happen to be the names of a few files.
     candidates = [column for column, count in enumerate(hits) if 2 * count > max(hits)]
-    names = choose_column(rows, candidates, args.file_column, "--file-column")
-    matched = [row for row in rows if find(row[names])]  # which leaves out a title and a header
-    values = {column: {row[column] for row in matched} - {""} for column in range(len(hits)) if column != names}
+    file_column = choose_column(rows, candidates, args.file_column, "--file-column")
+    matched = [row for row in rows if find(row[file_column])]  # which leaves out a title and a header
+    values = {column: {row[column] for row in matched} - {""} for column in range(len(hits))}
+    del values[file_column]
     filled = [column for column in values if values[column]]
     familiar = [column for column in filled if values[column] <= known]
     if not filled:
@@ -932,10 +941,10 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
 
     labels: dict[str, str] = {}
     for row in matched:
-        file, *others = find(row[names])
+        file, *others = find(row[file_column])
         if others:
             remedy = "name the folder in the table, or give --data the one folder that it is about"
-            raise UserError(f"{row[names]} in {args.labels} may be {file} or {others[0]}: {remedy}")
+            raise UserError(f"{row[file_column]} in {args.labels} may be {file} or {others[0]}: {remedy}")
         if row[column] and labels.setdefault(file, row[column]) != row[column]:
             raise UserError(f"{args.labels} labels {file} both {labels[file]} and {row[column]}: keep one of the rows")
     start = next(index for index, row in enumerate(rows) if row[column] in values[column])  # past any header
@@ -950,7 +959,9 @@ def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
     """In each split that the table mentions, its labels replace the folders', and files without one are left out."""
     folders = {split: images for split, images in splits.items() if isinstance(images.source, Path)}
     known = {label for images in folders.values() for label in np.asarray(images.labels)}
-    if args.eval and isinstance(args.data, Path) and isinstance(args.labels, str) and "" not in known:
+    other_data = isinstance(args.data, Path)  # a flag that was typed is a Path, and one from the checkpoint a str
+    saved_table = isinstance(args.labels, str)
+    if args.eval and other_data and saved_table and "" not in known:
         return splits  # a table that only the checkpoint names is not about other data, which has its own labels
     files = {}
     for split, images in folders.items():

@@ -154,7 +154,7 @@ class Backbone(nn.Module):
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
-        """The (B, D) float32 embeddings of (B, C, H, W) images, of any length."""
+        """The (B, D) float32 embeddings, not yet normalised, of (B, C, H, W) images."""
         images = (2 * images - 1).expand(-1, 3, -1, -1)  # grey becomes RGB
         features = self.layers(images.contiguous(memory_format=torch.channels_last))
         return self.output(features).float()
@@ -179,7 +179,7 @@ class Recipe(NamedTuple):
 
     scale: float
     margin: float = 0  # one above 1 is a factor on the angle
-    weight: float = 1  # of the loss
+    weight: float = 1  # of the loss; where a recipe divides its own weight by the scale, the row shows both
     detached: bool = False  # whether only the value has the margin, while the slope in the cosine stays 1
     true: Callable = lambda cos, m, quality: cos  # changes the (B, 1) cosines with the true person's centre
     others: Callable = lambda cos, m: cos  # changes the (B, K) cosines with the other centres
@@ -188,17 +188,28 @@ class Recipe(NamedTuple):
 
 # To add a margin head, add a row. The numbers are the published ones.
 HEADS = {
-    "softmax": Recipe(1),
-    "normface": Recipe(30),
-    "cosface": Recipe(64, 0.35, true=lambda cos, m, _: cos - m),
-    "arcface": Recipe(64, 0.5, true=lambda cos, m, _: capped_cos(angle(cos) + m)),
-    "sphereface": Recipe(30, 1.5, detached=True, true=lambda cos, m, _: falling_cos(m * angle(cos))),
-    "sphereface-r1": Recipe(30, 1.5, 50 / 30, detached=True, true=lambda cos, m, _: capped_cos(m * angle(cos))),
-    "sphereface-r2": Recipe(60, 1.4, 50 / 60, detached=True, others=lambda cos, m: (angle(cos) / m).cos()),
-    "sphereface2": Recipe(
-        40, 0.4, 10 / 40, detached=True, true=lambda cos, m, _: cubic(cos) - m, others=lambda cos, m: cubic(cos) + m
+    "softmax": Recipe(scale=1),
+    "normface": Recipe(scale=30),
+    "cosface": Recipe(scale=64, margin=0.35, true=lambda cos, m, _: cos - m),
+    "arcface": Recipe(scale=64, margin=0.5, true=lambda cos, m, _: capped_cos(angle(cos) + m)),
+    "sphereface": Recipe(scale=30, margin=1.5, detached=True, true=lambda cos, m, _: falling_cos(m * angle(cos))),
+    "sphereface-r1": Recipe(
+        scale=30, margin=1.5, weight=50 / 30, detached=True, true=lambda cos, m, _: capped_cos(m * angle(cos))
     ),
-    "adaface": Recipe(64, 0.4, adaptive=True, true=lambda cos, m, quality: adaptive_margin(cos, m, quality)),
+    "sphereface-r2": Recipe(
+        scale=60, margin=1.4, weight=50 / 60, detached=True, others=lambda cos, m: (angle(cos) / m).cos()
+    ),
+    "sphereface2": Recipe(
+        scale=40,
+        margin=0.4,
+        weight=10 / 40,
+        detached=True,
+        true=lambda cos, m, _: cubic(cos) - m,
+        others=lambda cos, m: cubic(cos) + m,
+    ),
+    "adaface": Recipe(
+        scale=64, margin=0.4, adaptive=True, true=lambda cos, m, quality: adaptive_margin(cos, m, quality)
+    ),
 }
 ALPHA = 0.7  # SphereFace2's weight of the true person against all others
 
@@ -392,7 +403,8 @@ def evaluate(model: Backbone, sets: dict[str, Pairs], args: Namespace) -> tuple[
         images = pairs.images
         embeddings = embed_faces(model, images, own_batches(images), args)
         embeddings = common.gather(embeddings, len(images))  # a pair's two images may be on different ranks
-        scores = torch.cat([embeddings[chunk].prod(1).sum(1) for chunk in pairs.rows.split(4096)])  # (P,) cosines
+        chunks = (embeddings[rows].unbind(1) for rows in pairs.rows.split(4096))
+        scores = torch.cat([(first * second).sum(1) for first, second in chunks])  # (P,) cosines
         metrics = verification_metrics(scores, pairs.same, pairs.folds)
         pictures.append(draw_scores(name, scores, pairs.same, metrics["threshold"]))
         if not row:
@@ -540,8 +552,9 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
 
     val_images = {name: pairs.images for name, pairs in sets.get("val", {}).items()}  # best.pt depends on them
-    sides = identities(val_images | {"train": images})
-    run = common.RunFolder(args, fingerprint({"train": images}, val_images), best="auc", sides=sides)
+    ids = identities(val_images | {"train": images})
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint({"train": images}, val_images), best="auc", ids=ids)
     parts = {} if args.partial_fc else {"head_optimizer": head_optimizer}  # a sharded head saves its own momenta
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=optimizer, scaler=scaler, head=head, **parts)
@@ -573,8 +586,8 @@ def train(args: Namespace, device: torch.device) -> None:
                 embeddings = ddp_model(inputs[micro_batch])  # (B, D)
             lengths = common.gather(embeddings.norm(dim=1), global_size(part, args))  # AdaFace needs all ranks'
             surrogate, loss = head(embeddings, targets[micro_batch], lengths)  # in float32, which margins need
-            share = len(lengths) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-            scaler.scale(surrogate * share).backward()
+            loss_weight = len(lengths) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
+            scaler.scale(surrogate * loss_weight).backward()
             run.means.add(len(embeddings), loss=loss, length_mean=lengths.mean(), length_std=lengths.std())
 
         scaler.unscale_(optimizer)
@@ -626,16 +639,17 @@ def train(args: Namespace, device: torch.device) -> None:
 def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
     """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
     end = 0
-    for left in range(accumulate, 0, -1):
+    for part in range(accumulate):
         start = end
-        end += math.ceil((count - start) / left)
-        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+        end += len(range(part, count, accumulate))
+        is_last = part == accumulate - 1
+        yield slice(start, end), is_last and WORLD > 1  # a process alone has nobody to exchange with
 
 
 def global_size(part: int, args: Namespace) -> int:
     """The number of images in the micro-batch `part` (from 0) of all ranks together."""
     counts = [len(range(rank, args.batch_size, WORLD)) for rank in range(WORLD)]
-    return sum(math.ceil((count - part) / args.accumulate) for count in counts)
+    return sum(len(range(part, count, args.accumulate)) for count in counts)
 
 
 # ---- Optimisers ----
@@ -914,7 +928,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
             remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
         raise UserError(f"{loose}: {remedy}")
     numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(names - numbers.keys())
+    unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
         raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
@@ -1149,7 +1163,7 @@ def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[s
 
 
 def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
-    """For --eval, where a flag that differs from the `saved` one was given. With no val, all unseen people are."""
+    """The splits for --eval: none if other --pairs were given. People who were not trained on stand in for val."""
     if args.pairs != saved["pairs"]:
         return {}
     if os.path.abspath(args.data) != os.path.abspath(saved["data"]):

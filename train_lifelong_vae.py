@@ -358,7 +358,8 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
     replay = args.method == "replay"
 
-    run = common.RunFolder(args, fingerprint(data), best=None, sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data), best=None, ids=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, teacher=teacher, fisher=fisher, optimizer=optimizer, scaler=scaler)
     table = run.state.setdefault("table", [])  # a row for each finished task; saved with the checkpoint
@@ -406,8 +407,8 @@ def train(args: Namespace, device: torch.device) -> None:
         if args.method == "ewc" and task > 0:
             terms["penalty"] = ewc_penalty(model, teacher, fisher)
             loss += args.ewc * terms["penalty"]
-        share = len(inputs) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-        scaler.scale(loss * share).backward()
+        loss_weight = len(inputs) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
+        scaler.scale(loss * loss_weight).backward()
 
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf, foreach=True)
@@ -543,7 +544,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
             remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
         raise UserError(f"{loose}: {remedy}")
     numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(names - numbers.keys())
+    unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
         raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
@@ -563,6 +564,8 @@ def check_classes(data: "Splits", args: Namespace) -> None:
 def drop_unlabelled_test(data: "Splits") -> "Splits":
     test = data.get("test")
     if test and (test.labels is None or set(test.labels) == {""}):
+        if len(data) == 1:
+            raise UserError("test is the only split, and has no labels to score: give its images their classes")
         common.remark("test has no labels, so it is not scored")
         del data["test"]
     return data
@@ -574,7 +577,8 @@ def choose_groups(data: "Splits", args: Namespace) -> None:
         raise UserError(f"{args.data} has no labels to make tasks of: give train_labels in a .npz, or --permute")
     args.classes = getattr(args, "classes", class_names(data))
     check_classes(data, args)
-    args.tasks = args.tasks or len(args.groups or args.classes[:5])
+    if not args.tasks:
+        args.tasks = len(args.groups) if args.groups else min(len(args.classes), 5)
     if not args.groups:
         if args.tasks > len(args.classes):
             problem = f"{args.data} has {len(args.classes)} classes for {args.tasks} tasks"

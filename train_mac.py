@@ -210,7 +210,7 @@ def flip(pixels: Tensor, flips: str, coins: Tensor) -> Tensor:
 
 def subsets(noise: Tensor, sizes: Tensor) -> Tensor:
     """A uniformly chosen set of each of the (B, 1) sizes, from (B, N) noise."""
-    return noise.argsort(1) < sizes
+    return noise.argsort(1) < sizes  # of a random permutation, exactly that many entries are below the size
 
 
 def first(members: Tensor, count: Tensor) -> Tensor:
@@ -317,7 +317,7 @@ def estimate_nats(model: Conditionals, values: Tensor, chain: Tensor, t: Tensor,
     """
     members = chain < chain.shape[1]
     visible = chain < t
-    scored = members & ~visible if any_order else chain == t
+    scored = (members & ~visible) if any_order else (chain == t)
     nats = model.nats(model(values, visible), values)  # (B, N)
     factor = (nats * scored).sum(1) / scored.sum(1)
     return factor * members.sum(1)
@@ -370,12 +370,12 @@ def evaluate(model: Conditionals, images: "Images", args: Namespace, queries: in
         per_query = [query_bits(model, values, indices, number, args) for number in range(queries)]
         per_image = torch.stack(per_query).mean(0)  # (2, B)
         for name, bits in zip(names, per_image, strict=True):
-            means.add(len(bits), **{name: bits.mean(), f"{name}_se": bits.square().mean()})
+            means.add(len(bits), **{name: bits.mean(), f"{name}_square": bits.square().mean()})
         if args.exact:
             common.say(f"exact chains: image {int(indices[0]):,} of {len(images):,}", "\r", sys.stderr)
     row = means.result()
-    for name in names:  # from the mean square to the standard error
-        variance = max(row[f"{name}_se"] - row[name] ** 2, 0)
+    for name in names:
+        variance = max(row.pop(f"{name}_square") - row[name] ** 2, 0)
         row[f"{name}_se"] = math.sqrt(variance / max(count - 1, 1))
     return row
 
@@ -433,7 +433,7 @@ def validate(model: Conditionals, data: "Splits", run: common.RunFolder) -> None
 def build_model(args: Namespace, device: torch.device) -> Conditionals:
     common.seed_step(args.seed, 0)
     shape = image_shape(args)
-    if getattr(args, "network", "unet") == "local":
+    if getattr(args, "network", "unet") == "local":  # older checkpoints lack the flag
         model: Conditionals = LocalNetwork(shape, args.levels, args.head, args.width, args.depth)
     else:
         model = Predictor(shape, args.levels, args.codes, args.head, args.width, args.depth)
@@ -471,7 +471,8 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    run = common.RunFolder(args, fingerprint(data), best="-marginal_bpd", sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data), best="-marginal_bpd", ids=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
     if args.init and run.step == 0:
@@ -488,7 +489,8 @@ def train(args: Namespace, device: torch.device) -> None:
         common.seed_step(args.seed, step)
         # On a bad image, next_batch saves the step before and ends the run.
         pixels = run.next_batch(batches)
-        with device:  # drawn for the global batch, so that the number of processes changes nothing
+        # These are drawn for the global batch, so that the number of processes changes nothing.
+        with device:  # on which torch.rand and the like now make their tensors
             masks = training_masks(args)
             step_masks = common.shard(masks)
             step_targets = common.shard(draw_targets(masks, args.targets)) if args.targets else None
@@ -507,8 +509,8 @@ def train(args: Namespace, device: torch.device) -> None:
                 outputs = ddp_model(values, visible, targets)
             nats = live.nats(outputs, pick(values, targets))
             loss = hidden_loss(nats, pick(visible, targets))
-            share = len(values) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-            scaler.scale(loss * share).backward()
+            loss_weight = len(values) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
+            scaler.scale(loss * loss_weight).backward()
             run.means.add(len(values), loss=loss)
 
         scaler.unscale_(optimizer)
@@ -545,10 +547,11 @@ def train(args: Namespace, device: torch.device) -> None:
 def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
     """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
     end = 0
-    for left in range(accumulate, 0, -1):
+    for part in range(accumulate):
         start = end
-        end += math.ceil((count - start) / left)
-        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+        end += len(range(part, count, accumulate))
+        is_last = part == accumulate - 1
+        yield slice(start, end), is_last and WORLD > 1  # a process alone has nobody to exchange with
 
 
 # ---- A network for short runs on pixels (--network local) ----
@@ -794,6 +797,9 @@ def use(model: Conditionals, args: Namespace) -> None:
         images, names = open_named(source, args)
         hidden = read_region(args.region, model.shape)
     else:
+        folder = Path(args.to or "samples")
+        if not args.codes and (folder / f"{args.sample:06d}.png").exists():
+            raise UserError(f"{folder} holds more samples than these would replace: empty it, or give another --to")
         channels, *size = model.shape
         blank = np.broadcast_to(np.uint8(0), (args.sample, *size, channels))
         images = Images(blank, np.arange(args.sample), shape=model.shape)
@@ -1002,7 +1008,8 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         args.order = "random" if args.mask == "uniform" else "spaced"
     if args.reweight is None:
         args.reweight = args.mask in ("marginal", "mixture")
-    args.steps = run_length(args, len(data["train"]))
+    if "train" in data:  # --eval needs none
+        args.steps = run_length(args, len(data["train"]))
     return data
 
 

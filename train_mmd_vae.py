@@ -3,7 +3,8 @@
     loss = reconstruction + (1 - alpha) * KL + (alpha + lambda - 1) * MMD
 
 Zhao, Song and Ermon, arXiv:1706.02262. (alpha, lambda) = (0, 1) is a VAE, (1 - b, b) a beta-VAE, (1, 300) an MMD-VAE
-and (1, 0) a plain autoencoder. --data takes a named set, a folder of images, or a .npz or .npy file.
+and (1, 0) a plain autoencoder. The default, (0, 300), has both terms. --data takes a named set, a folder of images,
+or a .npz or .npy file.
 
     python train_mmd_vae.py
     torchrun --nproc_per_node=8 train_mmd_vae.py --data photos --latent 64 --width 64 --batch-size 256 --steps 100000
@@ -141,7 +142,7 @@ class VAE(nn.Module):
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The (B, D) means and log-variances of q(z|x)."""
-        mean, log_var = self.encoder(4 * images - 2).float().chunk(2, 1)
+        mean, log_var = self.encoder(4 * images - 2).float().chunk(2, 1)  # pixels become -2 to 2, a spread of about 1
         return mean, log_var.clamp(-20, 10)
 
     def features(self, latents: Tensor) -> Tensor:
@@ -253,9 +254,9 @@ def off_diagonal_mean(matrix: Tensor) -> Tensor:
 
 def squared_mmd(a: Tensor, b: Tensor, kernel: str, biased: bool = False) -> Tensor:
     """From two sets of rows. The unbiased estimate leaves out each row's kernel with itself, and can be negative."""
-    mean = torch.mean if biased else off_diagonal_mean
-    within_a = mean(kernel_matrix(a, a, kernel))
-    within_b = mean(kernel_matrix(b, b, kernel))
+    average = torch.mean if biased else off_diagonal_mean
+    within_a = average(kernel_matrix(a, a, kernel))
+    within_b = average(kernel_matrix(b, b, kernel))
     across = kernel_matrix(a, b, kernel).mean()
     return within_a + within_b - 2 * across
 
@@ -337,7 +338,8 @@ def posteriors(model: VAE, images: "Images", most: int, args: Namespace) -> tupl
     batches = load(images, indices, args.workers, model.log_scale.device)
     encoded = [torch.stack(model.encode(pixels / 255)).cpu() for pixels in batches]  # each (2, B, D)
     mean, log_var = torch.cat(encoded, 1).double()
-    return mean, log_var.exp() * is_variational(args)  # a plain autoencoder has no variance
+    variance = log_var.exp() if is_variational(args) else torch.zeros_like(log_var)
+    return mean, variance
 
 
 def fit_gaussian(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -379,7 +381,7 @@ def evaluate(model: VAE, images: "Images", args: Namespace, thorough: bool = Fal
     for indices, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
         inputs = pixels / 255
         draws = fixed_draws(indices, args.latent, device)
-        noise = next(draws) * variational  # none for the plain autoencoder
+        noise = next(draws) if variational else inputs.new_zeros(len(inputs), args.latent)
         rec, kl, _, mean = model(inputs, noise[None])
         moments += torch.stack([mean, mean.square()]).sum(1) / len(images)
         means.add(len(inputs), rec=rec.mean())
@@ -423,7 +425,7 @@ def draw_pictures(model: VAE, images: "Images", fitted: tuple[Tensor, Tensor], r
     mean, _ = model.encode(inputs)
     noise = torch.randn(50, run.args.latent, dtype=torch.float64)
     centre, root = fitted
-    starts, ends = mean[:, None].chunk(2)
+    starts, ends = mean[:, None].chunk(2)  # each (5, 1, D)
     paths = starts.lerp(ends, torch.linspace(0, 1, 10).to(mean)[:, None])  # (5, 10, D)
     pairs = torch.cat([inputs, model.generate(mean)])
     run.picture("reconstructions", torchvision.utils.make_grid(pairs, nrow=10))
@@ -495,7 +497,8 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    run = common.RunFolder(args, fingerprint(data), best="-loss", sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data), best="-loss", ids=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
     if args.init and run.step == 0:

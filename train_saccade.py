@@ -44,6 +44,7 @@ from common import RANK, WORLD, UserError
 
 REACH = 0.75  # how far a centre may move from its window's, in pixels of the proxy
 APART = 0.75  # a window nearer than this to an earlier fixation, in windows' sides, is not chosen
+ON_TARGET = 0.375  # a fixation this near a target's centre, in windows' sides, has found it
 STEPS = 1500  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 256  # the default --image-size where images are large or of mixed sizes
@@ -100,7 +101,7 @@ class Reader(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """(B, feature_width) features. An image that is smaller than `sight` is padded."""
         lacking = max(0, self.sight - min(images.shape[2:]))
-        centred = F.pad(8 * images - 4, [math.ceil(lacking / 2)] * 4)
+        centred = F.pad(8 * images - 4, [math.ceil(lacking / 2)] * 4)  # pixels become -4 to 4
         return self.norm(self.layers(centred).amax((2, 3)))
 
 
@@ -169,7 +170,7 @@ class Saccader(nn.Module):
 
         Windows are sampled by the (B, T) uniform `draws`; without them the likeliest are taken.
         """
-        proxy = images if self.kind == "full" else F.avg_pool2d(images, self.shrink)
+        proxy = images if self.kind == "full" else F.avg_pool2d(images, self.shrink)  # "full" reads every pixel
         path = images.new_zeros(len(images), 0, 2)
         path_log_q = images.new_zeros(len(images))
         kl = images.new_zeros(len(images))
@@ -271,7 +272,7 @@ def evaluate(model: Saccader, images: "Images", args: Namespace) -> dict[str, fl
             "claims": named.sum(1) + true.sum(1),
         }
         if targets is not None and model.fixations:
-            hits = near(path[:, :, None], targets[:, None], 0.375 * args.window)  # (B, T, objects)
+            hits = near(path[:, :, None], targets[:, None], ON_TARGET * args.window)  # (B, T, objects)
             values["on_target"] = hits.any(2)
             values["found"] = hits.any(1)
         means.add(len(inputs), **{name: value.double().mean() for name, value in values.items()})
@@ -362,7 +363,8 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    run = common.RunFolder(args, fingerprint(data), best="top1", sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data), best="top1", ids=identities(data))
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=optimizer, scaler=scaler)
     if args.init and run.step == 0:
@@ -520,7 +522,7 @@ def use(model: Saccader, path: Path, args: Namespace) -> None:
             else:
                 row.update(label=labels[0], probability=logits.softmax(0).max().item())
             # The model saw the file's middle, resized. Undo that, and turn (row, column) into (x, y).
-            picture = images.picture(index, 2**16)
+            picture = images.picture(index, 2**16)  # asking for more than there is, so that nothing is scaled down
             own_size = torch.tensor([picture.height, picture.width])
             places = own_size / 2 + (centres - size / 2) * (own_size / size).min()
             row["fixations"] = places.flip(1).round().long().tolist()
@@ -649,7 +651,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
             remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
         raise UserError(f"{loose}: {remedy}")
     numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(names - numbers.keys())
+    unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
         raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
@@ -669,6 +671,8 @@ def check_classes(data: "Splits", args: Namespace) -> None:
 def drop_unlabelled_test(data: "Splits") -> "Splits":
     test = data.get("test")
     if test and (test.labels is None or set(test.labels) == {""}):
+        if len(data) == 1:
+            raise UserError("test is the only split, and has no labels to score: give its images their classes")
         common.remark("test has no labels, so it is not scored")
         del data["test"]
     return data

@@ -195,7 +195,7 @@ class VQVAE(nn.Module):
         padding = (0, -width % self.stride, 0, -height % self.stride)
         if any(padding):
             images = F.pad(images, padding, "replicate")
-        latents = self.encoder(4 * images - 2).movedim(1, 3).float()
+        latents = self.encoder(4 * images - 2).movedim(1, 3).float()  # pixels become -2 to 2, a spread of about 1
         codes = self.quantizer.nearest(latents.flatten(0, 2))
         return latents, codes.view(latents.shape[:3])
 
@@ -269,7 +269,7 @@ def evaluate(model: VQVAE, images: "Images", clean: "Images", args: Namespace) -
     device = model.log_scale.device
     means = common.Means()
     counts = torch.zeros(model.quantizer.size, dtype=torch.long, device=device)  # of each code's uses
-    if getattr(args, "patch", 0):
+    if getattr(args, "patch", 0):  # older checkpoints lack the flag
         batches = list(common.shard(torch.arange(len(images)))[:, None])  # the patches of one image are a batch
         pairs = Patches(images, clean, args.patch, FIXED_PATCHES).fixed(batches, args.workers, device)
     else:
@@ -402,7 +402,7 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
 def learning_rate(step: int, args: Namespace) -> float:
     """The schedule; but from step --swa on, a cosine to the constant rate at which the weights are averaged."""
     if not args.swa or step <= args.swa:
-        shape = getattr(args, "schedule", "trapezoid")
+        shape = getattr(args, "schedule", "trapezoid")  # older checkpoints lack these flags
         return args.lr * schedule(step, args.steps, shape, getattr(args, "warmup", None))
     excess = learning_rate(args.swa, args) - args.swa_lr
     left = max(1 - (step - args.swa) / args.swa_anneal, 0)
@@ -419,7 +419,8 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
     clip = clip_sharded if args.shard == "fsdp" else nn.utils.clip_grad_norm_
 
-    run = common.RunFolder(args, fingerprint(data, clean), best="psnr", sides=identities(data))
+    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
+    run = common.RunFolder(args, fingerprint(data, clean), best="psnr", ids=identities(data))
     parts = {"live": live} if args.swa else {}
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=Moments(live, optimizer), scaler=scaler, **parts)
@@ -450,11 +451,11 @@ def train(args: Namespace, device: torch.device) -> None:
         step_latents = []
         step_codes = []
         for micro_batch, sync_gradients in micro_batches(len(inputs), args.accumulate):
-            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
+            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets; FSDP ignores it
             with autocast:
                 terms, latents, codes = ddp_model(inputs[micro_batch], targets[micro_batch])
-            share = len(codes) * WORLD / args.batch_size  # sizes may differ, and DDP averages over the ranks
-            scaler.scale(terms["loss"] * share).backward()
+            loss_weight = len(codes) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
+            scaler.scale(terms["loss"] * loss_weight).backward()
             run.means.add(len(codes), **terms)
             step_latents.append(latents.detach())
             step_codes.append(codes)
@@ -499,10 +500,11 @@ def train(args: Namespace, device: torch.device) -> None:
 def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
     """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
     end = 0
-    for left in range(accumulate, 0, -1):
+    for part in range(accumulate):
         start = end
-        end += math.ceil((count - start) / left)
-        yield slice(start, end), left == 1 and WORLD > 1  # a process alone has nobody to exchange with
+        end += len(range(part, count, accumulate))
+        is_last = part == accumulate - 1
+        yield slice(start, end), is_last and WORLD > 1  # a process alone has nobody to exchange with
 
 
 # ---- Weight averaging (--swa) ----
@@ -651,11 +653,6 @@ def unsharded(model: VQVAE, args: Namespace) -> VQVAE:
     return whole
 
 
-def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor, count: int) -> Tensor:
-    """Quantizer.learn, for programs that import this name."""
-    return quantizer.learn(assigned[..., :-1], assigned[..., -1], count, optimizer)
-
-
 # ---- Use ----
 
 
@@ -679,7 +676,8 @@ def read_codes(file: Path, args: Namespace, size: int = 0) -> tuple[np.ndarray, 
     h, w = (math.ceil(side / args.downsample) for side in image_shape(args)[1:])
     if codes.dtype.kind not in "iu" or codes.shape[1:] != (h, w) or not np.isin(codes, range(size)).all():
         found = ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in arrays.items())
-        raise UserError(f"{file} needs `codes`, N x {h} x {w} integers below {size}; it has {found}")
+        remedy = f"for grids of another size, give an --image-size of {args.downsample} times their side"
+        raise UserError(f"{file} needs `codes`, N x {h} x {w} integers below {size}; it has {found}: {remedy}")
     return codes, read_file_names(arrays, len(codes), file)
 
 
@@ -922,8 +920,8 @@ def open_targets(args: Namespace, data: "Splits", device: torch.device) -> "Spli
     found = find_splits(args.targets, args)
     clean = {}
     for split, images in data.items():
-        is_held_out = "train" in data and images.source is data["train"].source
-        pool = found.get("train" if is_held_out else split)
+        comes_from_train = "train" in data and images.source is data["train"].source  # as a held-out val does
+        pool = found.get("train" if comes_from_train else split)
         partners = {os.path.splitext(str(key))[0]: key for key in pool.keys} if pool else {}
         keys = [partners.get(os.path.splitext(name)[0]) for name in images.names]
         if pool is None or None in keys:
@@ -938,7 +936,8 @@ def load_pairs(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The inputs and the targets of each batch of indices, from 0 to 1."""
     if clean is images:
-        return ((pixels / 255,) * 2 for pixels in load(images, batches, workers, device))
+        scaled = (pixels / 255 for pixels in load(images, batches, workers, device))
+        return ((inputs, inputs) for inputs in scaled)
     first, second = itertools.tee(batches)
     pairs = zip(load(images, first, workers, device), load(clean, second, workers, device), strict=True)
     return ((inputs / 255, targets / 255) for inputs, targets in pairs)
@@ -1089,6 +1088,14 @@ def main(argv: list[str] | None = None) -> None:
             common.print_row(step=checkpoint["step"], split=split, **metrics)
         else:
             use(model, args)
+
+
+# ---- For programs that import an older name ----
+
+
+def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor, count: int) -> Tensor:
+    """Quantizer.learn, of latents that have their codes as a last column."""
+    return quantizer.learn(assigned[..., :-1], assigned[..., -1], count, optimizer)
 
 
 # ---- Appendix: opening data ----

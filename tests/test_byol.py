@@ -230,6 +230,12 @@ def test_patience_stops_with_the_best_weights(shapes, tmp_path):
     torch.testing.assert_close(last["model"], best["model"], atol=0, rtol=0)
 
 
+def test_patience_warns_only_if_it_cannot_stop_the_run(shapes, tmp_path):
+    for every, warns in [(1, False), (2, True), (0, True)]:
+        job = succeed(SCRIPT, f"--data {shapes} {TINY} --steps 3 --eval-every {every} --patience 1 --fresh", tmp_path)
+        assert ("too few evaluations" in job.stderr) == warns
+
+
 def test_what_accumulation_and_patience_refuse(shapes, tmp_path):
     np.save(tmp_path / "unlabelled.npy", class_images(40, 0)[0])
     refuse(SCRIPT, f"--data unlabelled.npy {TINY} --patience 2", tmp_path, "--patience", "classes")

@@ -240,6 +240,7 @@ def test_score_sample_and_inpaint(shapes, tmp_path):
 
     job = succeed(SCRIPT, "--checkpoint run/last.pt --sample 2 --per-pass 9", tmp_path)
     assert "pass 12 of 12" in job.stderr
+    refuse(SCRIPT, "--checkpoint run/last.pt --sample 1", tmp_path, "more samples")
     assert set(np.unique(Image.open(tmp_path / "samples" / "000001.png"))) <= {0, 85, 170, 255}
     pixels, hole = np.random.RandomState(0).randint(1, 85, (6, 6, 3), np.uint8), np.eye(6, dtype=bool)
     write_image(tmp_path / "photo.png", pixels)

@@ -187,6 +187,22 @@ def test_evaluation_does_not_depend_on_the_processes(case, shapes, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@vqvae_first
+def test_data_with_only_a_test_split_is_scored_or_refused_with_the_cause(case, shapes, tmp_path):
+    flags = f"--checkpoint {case.unbroken / 'last.pt'} --eval --data"
+    shutil.copytree(shapes / "test", tmp_path / "labelled" / "test")
+    row = succeed(case.script, f"{flags} labelled", tmp_path).json_lines()[-1]
+    expected = rows(case.unbroken, "test")[0]
+    assert row["count"] == expected["count"]
+    assert_close_rows(row, {key: expected[key] for key in row})  # BYOL has no kNN without train
+
+    shutil.copytree(shapes / "test" / "ant", tmp_path / "loose" / "test")
+    with Job(case.script, f"{flags} loose", tmp_path) as job:
+        job.wait()
+    assert "Traceback" not in job.stderr
+    assert job.json_lines() if job.codes == [0] else "error:" in job.stderr
+
+
 @every_script
 def test_evaluating_does_not_alter_training(case, tmp_path):
     succeed(case.script, f"{case.flags} --eval-every 0 --log-every 0", tmp_path, processes=2)
