@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from support.cases import scripted_val
 from support.documented import documented_commands, shrink
 from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import CLASSES, class_images, write_classes, write_image
@@ -247,15 +248,7 @@ def test_defaults_follow_the_data(shapes, tmp_path, group):
     assert settings("--data", str(shapes), "--epochs", "10", "--batch-size", "47").steps == 10
 
 
-SCRIPTED_VAL = """
-import common
-log_val = common.RunFolder.log_val
-def scripted(run, metrics):
-    if run.step == {stop}:
-        raise SystemExit(1)
-    return log_val(run, metrics | {{"top1": [0.5, 0.8, 0.6, 0.7, 0.9][run.step // 2 - 1]}})
-common.RunFolder.log_val = scripted
-"""
+SCRIPTED_VAL = scripted_val("top1", [0.5, 0.8, 0.6, 0.7, 0.9])
 
 
 def test_early_stopping_survives_a_resume_and_restores_the_best(shapes, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 import pytorch_msssim
 import torch
 from PIL import Image
+from support.cases import scripted_val
 from support.documented import documented_commands
 from support.launch import Job, checkpoint, refuse, rows, succeed
 from torch.distributions import Bernoulli, Normal, kl_divergence
@@ -243,15 +244,7 @@ def test_weights_that_reward_a_mismatch_are_refused(tmp_path):
     refuse(SCRIPT, "--alpha 1.5", tmp_path, "--alpha", "at most 1")
 
 
-SCRIPTED_VAL = """
-import common
-log_val = common.RunFolder.log_val
-def scripted(run, metrics):
-    if run.step == {stop}:
-        raise SystemExit(1)
-    return log_val(run, metrics | {{"loss": [5, 2, 4, 3, 1][run.step // 2 - 1]}})
-common.RunFolder.log_val = scripted
-"""
+SCRIPTED_VAL = scripted_val("loss", [5, 2, 4, 3, 1])
 
 
 @pytest.mark.slow

@@ -95,6 +95,19 @@ def until(case, step, flags="", prelude=""):
     return {"flags": f"{case.flags} {flags} --steps {step}", "prelude": prelude}
 
 
+def scripted_val(metric, values):
+    """A prelude by which val has these values at steps 2, 4, 6 and on. The run fails in the evaluation at {stop}."""
+    return f"""
+import common
+log_val = common.RunFolder.log_val
+def scripted(run, metrics):
+    if run.step == {{stop}}:
+        raise SystemExit(1)
+    return log_val(run, dict(metrics, {metric}={values}[run.step // 2 - 1]))
+common.RunFolder.log_val = scripted
+"""
+
+
 def fork(case, folder, name=None, edit=lambda text: text):
     shutil.copy(ROOT / "common.py", folder)
     copy = folder / (name or case.script)
