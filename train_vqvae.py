@@ -943,6 +943,14 @@ def load_pairs(
     return ((inputs / 255, targets / 255) for inputs, targets in pairs)
 
 
+# ---- For programs that import an older name ----
+
+
+def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor, count: int) -> Tensor:
+    """Quantizer.learn, of latents that have their codes as a last column."""
+    return quantizer.learn(assigned[..., :-1], assigned[..., -1], count, optimizer)
+
+
 # ---- Flags and settings ----
 
 
@@ -1088,14 +1096,6 @@ def main(argv: list[str] | None = None) -> None:
             common.print_row(step=checkpoint["step"], split=split, **metrics)
         else:
             use(model, args)
-
-
-# ---- For programs that import an older name ----
-
-
-def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor, count: int) -> Tensor:
-    """Quantizer.learn, of latents that have their codes as a last column."""
-    return quantizer.learn(assigned[..., :-1], assigned[..., -1], count, optimizer)
 
 
 # ---- Appendix: opening data ----
