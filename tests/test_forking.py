@@ -345,7 +345,7 @@ def test_the_changes_of_one_line(shapes, tmp_path):
         edited, count = re.subn(rf"^( +){re.escape(anchor)}.*\n", rf"\g<0>\1{line}\n", text, flags=re.M)
         assert count == 1
         if "anomaly" in purpose:
-            (tmp_path / "mine.py").write_text(edited.replace("loss * share", "(-loss).sqrt()"))
+            (tmp_path / "mine.py").write_text(edited.replace("loss * loss_weight", "(-loss).sqrt()"))
             with Job(tmp_path / "mine.py", f"{flags} --fresh", tmp_path) as job:
                 assert "'SqrtBackward0' returned nan" in job.wait().stderr
         else:
