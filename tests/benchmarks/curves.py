@@ -15,12 +15,12 @@ import torch
 from run import CONTESTS, ROOT, our_row, peer_row
 
 LENGTHS = {
-    "mac": (150, 400, 1200),
+    "mac": (150, 400, 1200, 3000),
     "vae": (300, 1000, 3000),
     "face": (50, 150, 450),
     "vqvae": (100, 300, 1000),
     "classifier": (200, 600, 2000),
-    "byol": (60, 170, 500),
+    "byol": (60, 170, 500, 1000),
 }
 
 
@@ -48,7 +48,7 @@ def main():
         panel.set(xlabel="CPU seconds", ylabel=metric + " (lower is better)" * (metric != contest.metric))
         panel.set_xticks(ticks := [10, 30, 100, 300, 1000], map(str, ticks))
         panel.minorticks_off()
-        panel.legend(fontsize=9)
+        panel.legend(fontsize=8)
     figure.savefig(args.to, dpi=80)
 
 

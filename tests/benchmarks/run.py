@@ -48,20 +48,20 @@ FASHION = "--data fashion-mnist --data-dir {}"
 PLAIN_VAE = " --latent 16 --alpha 0 --lambda 1 --likelihood bernoulli"
 ONE_DRAW = " --importance-samples 1"
 CONTESTS = {
-    "vqvae": Contest("vqvae", "vector_quantize_pytorch", 300, "psnr", (200, 300, 400, 600, 1000, 2000), FASHION),
+    "vqvae": Contest("vqvae", "vector_quantize_pytorch", 300, "psnr", (200, 300, 600, 1000, 1400, 2000), FASHION),
     "vqvae-pythae": Contest("vqvae", "pythae", 300, "psnr", (100, 200, 400, 800), FASHION + " --downsample 8"),
-    "classifier": Contest("classifier", "plain_convnet", 450, "top1", (400, 600, 800, 1200, 2000), FASHION),
+    "classifier": Contest("classifier", "plain_convnet", 450, "top1", (600, 800, 1200, 2000, 3000), FASHION),
     "classifier-timm": Contest("classifier", "timm_resnet18", 450, "top1", (200, 300, 400, 600), FASHION),
     "byol": Contest("byol", "lightly", 900, "knn_top1", (500, 750, 1000, 1400), "--data {}"),
-    "face": Contest("face", "metric_learning", 600, "auc", (150, 200, 300, 500), "--data {} --pairs {}/pairs.txt"),
-    "vae": Contest("mmd_vae", "pythae_vae", 450, "elbo", (1000, 1300, 2000, 3000), FASHION + PLAIN_VAE),
-    "mac": Contest("mac", "uniform_masks", 600, "-joint_bpd", (1200, 2000), FASHION + " --queries 2"),
-    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1800, 1950, 2200, 3000), FASHION),
-    "classifier-expert": Contest("classifier", "expert", 60, "top1", (680, 820, 1000, 1500), FASHION),
-    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (540, 650, 900, 1300), "--data {}"),
-    "face-expert": Contest("face", "expert", 60, "auc", (750, 850, 1200, 1800), "--data {} --pairs {}/pairs.txt"),
-    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (950, 1200, 1600, 2400), FASHION + PLAIN_VAE + ONE_DRAW),
-    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (410, 440, 600, 880, 1200), FASHION),
+    "face": Contest("face", "metric_learning", 600, "auc", (100, 150, 300, 500), "--data {} --pairs {}/pairs.txt"),
+    "vae": Contest("mmd_vae", "pythae_vae", 450, "elbo", (1000, 1300, 2000, 3000, 4500), FASHION + PLAIN_VAE),
+    "mac": Contest("mac", "uniform_masks", 600, "-joint_bpd", (1200, 2000, 3000), FASHION + " --queries 2"),
+    "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (1800, 1950, 2600, 3600, 5000), FASHION),
+    "classifier-expert": Contest("classifier", "expert", 60, "top1", (680, 820, 1500, 2200), FASHION),
+    "byol-expert": Contest("byol", "expert", 120, "knn_top1", (540, 650, 1000, 1400), "--data {}"),
+    "face-expert": Contest("face", "expert", 60, "auc", (750, 850, 1100, 1600), "--data {} --pairs {}/pairs.txt"),
+    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (950, 1700, 2400, 3300), FASHION + PLAIN_VAE + ONE_DRAW),
+    "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (410, 440, 880, 1300, 2000), FASHION),
 }
 
 
