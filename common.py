@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import math
+import mmap
 import multiprocessing
 import os
 import re
@@ -28,6 +29,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from importlib.metadata import version
+from multiprocessing.context import ForkContext
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -82,7 +84,11 @@ def processes() -> Iterator[torch.device]:
         device = _join_group()
         if WORLD > 1:
             _groups["patient"] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        yield device
+        try:
+            yield device
+        except (ConnectionError, EOFError):
+            time.sleep(5)  # a dying loader worker hangs up first; torch then raises a better error, from SIGCHLD
+            raise
     except (UserError, OSError, MemoryError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(f"error: cannot write ({error}): make room and run again")
@@ -214,23 +220,6 @@ def fail_together(problems: list[str]) -> None:
         raise UserError("\n".join(dict.fromkeys(problems)))
 
 
-def hand_over(pixels: Any) -> Any:
-    """A loader worker's collate_fn. Where shared memory is full, as in a container, the batch takes the pipe."""
-    try:
-        return pixels.share_memory_()
-    except RuntimeError:
-        return pixels.numpy()
-
-
-def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
-    """iter(loader), with workers that are deaf to stop signals: a dead worker would end its rank before it saves."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
-        return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
 def choose_precision(precision: str, device: torch.device) -> str:
     """Resolve `auto`: bf16 only where the hardware has it, since emulated bf16 is slower than fp32."""
     if precision != "auto":
@@ -293,6 +282,65 @@ def gather(rows: Tensor, count: int) -> Tensor:
     whole[RANK::WORLD] = rows.detach()
     dist.all_reduce(whole)  # a sum with zeros, since all_gather needs as many rows on every rank
     return whole
+
+
+# ---- Loader workers, which may die at any moment or find shared memory full ----
+
+
+class _Flag:
+    """An Event without a lock. A worker that was killed while it held the lock would hang its rank."""
+
+    def __init__(self) -> None:
+        self.byte = mmap.mmap(-1, 1)  # shared with forked processes
+
+    def set(self) -> None:
+        self.byte[0] = 1
+
+    def is_set(self) -> bool:
+        return self.byte[0] == 1
+
+
+class WorkerContext(ForkContext):
+    """A loader's multiprocessing_context. It forks, since any other start would copy a memory-mapped array whole."""
+
+    Event: Any = _Flag
+
+
+class _Copied:
+    """Unpickles as a copy of the tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.array = tensor.numpy()
+
+    def __reduce__(self) -> tuple:
+        return torch.from_numpy, (self.array,)
+
+
+def by_value(job: Any) -> Any:
+    """Indices, or a tuple with some, on their way to a worker. A plain tensor would need shared memory."""
+    if type(job) is tuple:
+        return tuple(map(by_value, job))
+    return _Copied(job) if isinstance(job, Tensor) else job
+
+
+def hand_over(pixels: Any) -> Any:
+    """A loader worker's collate_fn. Where shared memory is full, as in a container, the batch takes the pipe."""
+    try:
+        return pixels.share_memory_()
+    except RuntimeError:
+        return pixels.numpy()
+
+
+def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
+    """iter(loader), with workers that are deaf to stop signals: a dead worker would end its rank before it saves."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    hook = sys.excepthook
+    sys.excepthook = lambda *_: None  # in a worker, it only reports that the rank has left in the midst of a hand-over
+    try:
+        return iter(loader)
+    finally:
+        sys.excepthook = hook
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 # ---- Metrics and messages ----

@@ -1277,10 +1277,10 @@ def load(images: Dataset, batches: Iterable, workers: int, device: torch.device)
     loader = DataLoader(
         images,
         batch_size=None,
-        sampler=batches,
+        sampler=map(common.by_value, batches) if workers else batches,
         num_workers=workers,
         collate_fn=common.hand_over if workers else None,
-        multiprocessing_context="fork" if workers else None,  # any other would copy a memory-mapped array whole
+        multiprocessing_context=common.WorkerContext() if workers else None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )

@@ -261,6 +261,18 @@ def test_workers_do_without_shared_memory(case, shapes, tmp_path):
     assert len(found) == 71 and [row["label"] for row in found] == [row["label"] for row in expected]
 
 
+@vqvae_first
+def test_training_needs_no_byte_of_shared_memory(case, tmp_path):
+    full = """
+import torch
+def refuse(*_):
+    raise RuntimeError("unable to allocate shared memory")
+torch.UntypedStorage._share_fd_cpu_ = refuse
+"""
+    succeed(streaming_fork(case, tmp_path), case.flags, tmp_path, prelude=full, processes=2)
+    assert_same_run(tmp_path / "run", case.unbroken)
+
+
 @vqvae_alone
 def test_a_dead_worker_gets_one_line(case, tmp_path):
     with Job(streaming_fork(case, tmp_path), f"{case.flags} --steps {100 * STEPS}", tmp_path) as job:
@@ -268,6 +280,53 @@ def test_a_dead_worker_gets_one_line(case, tmp_path):
         os.kill(next(pid for pid in job.pids() if pid != job.ranks[0].pid), signal.SIGKILL)
         assert job.wait().codes == [1]
     assert "error: a loader worker died" in job.stderr and "Traceback" not in job.stderr
+
+
+# The moments of a worker's death that the test above meets once in hundreds of runs. Each prelude forces one.
+AWKWARD_DEATHS = {
+    "holding-the-lock-of-an-event": """
+import multiprocessing.synchronize as locks, os, torch
+enter = locks.Condition.__enter__
+def enter_and_die(lock):
+    enter(lock)
+    if torch.utils.data.get_worker_info():
+        os.kill(os.getpid(), 9)
+locks.Condition.__enter__ = enter_and_die
+torch.Tensor.share_memory_ = lambda _: os.kill(os.getpid(), 9)  # if it takes no such lock
+""",
+    "while-another-hands-over": """
+import multiprocessing, multiprocessing.connection as connections, os, socket, struct, time, torch
+answer = connections.answer_challenge
+def kill_the_other(connection, key):
+    if torch.utils.data.get_worker_info():
+        return answer(connection, key)
+    peer = socket.socket(fileno=os.dup(connection.fileno()))
+    with peer:
+        sender = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    try:
+        os.kill(next(child.pid for child in multiprocessing.active_children() if child.pid != sender), 9)
+        time.sleep(60)
+    finally:
+        connection.close(), time.sleep(0.5)
+connections.answer_challenge = kill_the_other
+""",
+    "just-after-hanging-up": """
+import multiprocessing.connection as connections, os, time, torch
+deliver = connections.deliver_challenge
+def hang_up_and_die(connection, key):
+    if not torch.utils.data.get_worker_info():
+        return deliver(connection, key)
+    connection.close(), time.sleep(0.1), os.kill(os.getpid(), 9)
+connections.deliver_challenge = hang_up_and_die
+""",
+}
+
+
+@vqvae_alone
+@pytest.mark.parametrize("moment", AWKWARD_DEATHS)
+def test_a_worker_may_die_at_any_moment(case, moment, tmp_path):
+    script = streaming_fork(case, tmp_path)
+    refuse(script, f"{case.flags} --workers 2", tmp_path, "a loader worker died", prelude=AWKWARD_DEATHS[moment])
 
 
 @pytest.mark.slow
