@@ -338,6 +338,8 @@ def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
     sys.excepthook = lambda *_: None  # in a worker, it only reports that the rank has left in the midst of a hand-over
     try:
         return iter(loader)
+    except OSError as error:  # their queues need a few pages of shared memory
+        raise UserError(f"cannot start the loader's workers ({error}): lower --workers, or enlarge /dev/shm") from None
     finally:
         sys.excepthook = hook
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

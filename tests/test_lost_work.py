@@ -1,11 +1,13 @@
 """No command destroys anything, and failures are one line."""
 
+import errno
 import json
 import os
 import random
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -262,7 +264,7 @@ def test_workers_do_without_shared_memory(case, shapes, tmp_path):
 
 
 @vqvae_first
-def test_training_needs_no_byte_of_shared_memory(case, tmp_path):
+def test_training_needs_no_tensor_in_shared_memory(case, tmp_path):
     full = """
 import torch
 def refuse(*_):
@@ -271,6 +273,13 @@ torch.UntypedStorage._share_fd_cpu_ = refuse
 """
     succeed(streaming_fork(case, tmp_path), case.flags, tmp_path, prelude=full, processes=2)
     assert_same_run(tmp_path / "run", case.unbroken)
+
+
+def test_no_room_for_the_workers_queues_is_not_taken_for_a_full_disk():
+    loader = mock.MagicMock()
+    loader.__iter__.side_effect = OSError(errno.ENOSPC, "No space left on device")
+    with pytest.raises(common.UserError, match=r"No space left.*--workers.*/dev/shm"):
+        common.start_workers(loader)
 
 
 @vqvae_alone
@@ -282,7 +291,7 @@ def test_a_dead_worker_gets_one_line(case, tmp_path):
     assert "error: a loader worker died" in job.stderr and "Traceback" not in job.stderr
 
 
-# The moments of a worker's death that the test above meets once in hundreds of runs. Each prelude forces one.
+# The moments of a worker's death that the test above meets once in hundreds of runs; each prelude forces one.
 AWKWARD_DEATHS = {
     "holding-the-lock-of-an-event": """
 import multiprocessing.synchronize as locks, os, torch
