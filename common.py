@@ -49,13 +49,15 @@ WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", 
 RUN_FILES = re.compile(r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out\..*|.*\.png")
 _stop = Namespace(signal=0, deferred=False)  # the signal that came, and whether it must wait for a save
 _groups: dict[str, Any] = {}  # besides the default process group
+_awaited: list = []  # the workers of the loader that this rank is waiting for
+DEAD_WORKER = "a loader worker died, perhaps for lack of memory; run again, or give --workers 0"
 # What torch's errors mean for the user, by a pattern in their text.
 EXPLANATIONS = {
     "can't allocate memory|size calculation overflowed|CUDA out of memory": (
         "out of memory; lower --batch-size, --image-size or the model's size"
     ),
     "in loading state_dict": "the checkpoint does not fit the model; undo the change, or use --init",
-    r"DataLoader worker \(pid": "a loader worker died, perhaps for lack of memory; run again, or give --workers 0",
+    r"DataLoader worker \(pid": DEAD_WORKER,
     r"C\+\+ compiler|find C compiler": "--compile needs a compiler; install g++, or leave the flag out",
     "no kernel image": "this torch was not built for this GPU; install a build for an older CUDA from pytorch.org",
     "connectFullMesh|Connection refused": "the nodes cannot reach each other; give gloo a GLOO_SOCKET_IFNAME",
@@ -84,11 +86,7 @@ def processes() -> Iterator[torch.device]:
         device = _join_group()
         if WORLD > 1:
             _groups["patient"] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        try:
-            yield device
-        except (ConnectionError, EOFError):
-            time.sleep(5)  # a dying loader worker hangs up first; torch then raises a better error, from SIGCHLD
-            raise
+        yield device
     except (UserError, OSError, MemoryError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(f"error: cannot write ({error}): make room and run again")
@@ -337,12 +335,43 @@ def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
     hook = sys.excepthook
     sys.excepthook = lambda *_: None  # in a worker, it only reports that the rank has left in the midst of a hand-over
     try:
-        return iter(loader)
+        batches = iter(loader)
     except OSError as error:  # their queues need a few pages of shared memory
         raise UserError(f"cannot start the loader's workers ({error}): lower --workers, or enlarge /dev/shm") from None
     finally:
         sys.excepthook = hook
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    workers = getattr(batches, "_workers", [])
+    if not workers or threading.current_thread() is not threading.main_thread():
+        return batches
+    signal.signal(signal.SIGCHLD, _check_workers)  # torch's handler raises wherever the rank is, even in a save
+    return _watched(batches, workers)
+
+
+def _watched(batches: Iterator[Any], workers: list) -> Iterator[Any]:
+    """The batches. A worker's death is raised only while the rank waits for one, and so between two steps."""
+    while True:
+        try:
+            _awaited[:] = workers
+            _check_workers()
+            batch = next(batches)
+        except StopIteration:
+            return
+        except (RuntimeError, OSError, EOFError) as error:
+            _awaited[:] = workers
+            _check_workers()
+            if isinstance(error, ConnectionError | EOFError):
+                time.sleep(5)  # a dying worker hangs up first, and SIGCHLD follows
+            raise
+        finally:
+            _awaited.clear()
+        yield batch
+
+
+def _check_workers(*_: object) -> None:
+    if any(worker.exitcode for worker in _awaited):
+        _awaited.clear()
+        raise UserError(DEAD_WORKER)
 
 
 # ---- Metrics and messages ----
@@ -835,7 +864,7 @@ class RunFolder:
         _stop.deferred = True
 
     def next_batch(self, batches: Iterator[Any]) -> Any:
-        """next(batches). If any rank meets a bad image instead, all save the step before this one, and end."""
+        """next(batches). If any rank meets a bad image or a dead worker, all save the step before this one, and end."""
         problems = []
         try:
             batch = next(batches)
@@ -849,7 +878,7 @@ class RunFolder:
         self.step -= 1
         if self.step:
             self.save("last.pt")
-        remark(f"stopped at step {self.step}, with nothing lost; --check-data names all bad images at once")
+        remark(f"stopped at step {self.step}, with nothing lost; if images are bad, --check-data names all at once")
         fail_together(problems)
 
     def allow_stop(self) -> None:

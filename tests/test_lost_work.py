@@ -284,14 +284,33 @@ def test_no_room_for_the_workers_queues_is_not_taken_for_a_full_disk():
 
 @vqvae_alone
 def test_a_dead_worker_gets_one_line(case, tmp_path):
-    with Job(streaming_fork(case, tmp_path), f"{case.flags} --steps {100 * STEPS}", tmp_path) as job:
+    flags = f"{case.flags} --steps {100 * STEPS} --eval-every 0"  # an evaluation's worker may be done, and not missed
+    with Job(streaming_fork(case, tmp_path), flags, tmp_path) as job:
         job.wait_for_step(tmp_path / "run", 3)
         os.kill(next(pid for pid in job.pids() if pid != job.ranks[0].pid), signal.SIGKILL)
         assert job.wait().codes == [1]
     assert "error: a loader worker died" in job.stderr and "Traceback" not in job.stderr
 
 
-# The moments of a worker's death that the test above meets once in hundreds of runs; each prelude forces one.
+@vqvae_first
+def test_a_worker_that_dies_during_a_save_costs_no_step(case, tmp_path):
+    prelude = """
+import multiprocessing, os, time, torch
+save = torch.save
+def kill_and_save(*arguments):
+    torch.save = save
+    worker = multiprocessing.active_children()[0].pid
+    os.kill(worker, 9), os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT), time.sleep(0.1), save(*arguments)
+torch.save = kill_and_save
+"""
+    script = streaming_fork(case, tmp_path)
+    job = refuse(script, case.flags, tmp_path, "a loader worker died", prelude=prelude, processes=2)
+    assert stopped_at(tmp_path / "run") == 25 and "with nothing lost" in job.stderr
+    succeed(script, case.flags, tmp_path, processes=2)
+    assert_same_run(tmp_path / "run", case.unbroken)
+
+
+# The moments of a worker's death that a kill from outside meets once in hundreds of runs; each prelude forces one.
 AWKWARD_DEATHS = {
     "holding-the-lock-of-an-event": """
 import multiprocessing.synchronize as locks, os, torch
@@ -327,6 +346,16 @@ def hang_up_and_die(connection, key):
         return deliver(connection, key)
     connection.close(), time.sleep(0.1), os.kill(os.getpid(), 9)
 connections.deliver_challenge = hang_up_and_die
+""",
+    "halfway-through-a-batch-in-the-pipe": """
+import multiprocessing.connection as connections, os, time, torch
+send = connections.Connection._send
+def send_half_and_die(connection, message):
+    if not torch.utils.data.get_worker_info():
+        return send(connection, message)
+    send(connection, message[: len(message) // 2]), time.sleep(0.2), os.kill(os.getpid(), 9)
+connections.Connection._send = send_half_and_die
+torch.Tensor.share_memory_ = torch.Tensor.numpy
 """,
 }
 
