@@ -2,7 +2,7 @@
 
 The quick tier checks resume and evaluation for every script, and the rest for the VQ-VAE and for any fork:
 
-    pytest tests/test_promises.py -k train_mine.py
+    pytest tests/promises/test_promises.py -k train_mine.py
 """
 
 import json

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-COMMAND = [sys.executable, Path(__file__).parent / "benchmarks" / "acceptance.py"]
+COMMAND = [sys.executable, Path(__file__).parents[1] / "benchmarks" / "acceptance.py"]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from support.launch import rows, succeed
 from sync_copies import OURS
 
-FORMATS = Path(__file__).with_name("formats")
+FORMATS = Path(__file__).parents[1] / "formats"
 STORED = sorted(FORMATS.glob("*/*.pt"))
 
 
