@@ -11,7 +11,7 @@ encoder, Muon for LARS, a faster target and milder crops. --data takes a named s
     python train_classifier.py --data labelled --init runs/train_byol/last.pt
 
 Shapes: B images, C channels, H x W pixels, D features, N images in the kNN bank. Pixels are 0 to 1.
-The method ends with `train`. After it come the encoders, the options, the use, the flags and the data.
+The method ends with `train`. After it come the encoders, the options, the use and the data.
 """
 
 import contextlib
@@ -51,6 +51,137 @@ PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed s
 PREDICTOR_BOOST = 10  # of its learning rate, except under LARS: a predictor that keeps up lets the features spread
 PROBE_LR = 0.01
 BANK = 50_000  # kNN searches at most this many training images
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
+    add("--weight-decay", type=amount, help="of matrices; None: see --lr")
+    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--model", default="small", help="small, or a torchvision name such as resnet18")
+    add("--pretrained", action="store_true", help="start from torchvision's default weights for --model")
+    add(
+        "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
+    )
+    add("--width", type=size, default=32, help="channels of the small model's first stage")
+    add("--hidden", type=size, default=512, help="width inside the projector and the predictor")
+    add("--projection", type=size, default=128, help="width of their outputs")
+    add("--optimizer", choices=RECIPES, default="muon", help="lars is the paper's; scale its --lr with the batch")
+    add("--momentum", type=number(float, 0, 1), default=0.7, help="the target's at the start; it rises to 1")
+    add("--crop", type=number(float, 0.01, 1), default=0.4, help="least area of a resized crop")
+    add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
+    add("--blur", action=BooleanOptionalAction, help="blur at random; None: from 64 pixels")
+    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
+    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=50, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
+    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+    add("--accumulate", type=count, default=1, help="micro-batches a step, each with its own BatchNorm statistics")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--embed", metavar="PATH", help="write the features of an image, a folder or an array file")
+    uses.add_argument("--to", metavar="FILE", default="embeddings.npz", help="where to write them")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "embed"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses the settings that depend on it or on --init: `args` does not change after this."""
+    least = 2 * WORLD * args.accumulate
+    if args.batch_size < least:
+        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
+    if args.accumulate > 1 and args.batch_size % WORLD:  # GlobalBatchNorm relies on each rank's share staying the same
+        raise UserError(f"--accumulate needs equal shares for the processes: make --batch-size a multiple of {WORLD}")
+    if args.init and args.pretrained:
+        raise UserError("--init and --pretrained both give the weights to start from: leave one out")
+    photo_size = PHOTO_SIZE if args.model == "small" else 224
+    data = open_data(args, device, photo_size)  # sets args.channels and args.image_size
+    side = max(image_shape(args)[1:])
+    classes = class_names(data) if is_labelled(data["train"]) else []
+    if not classes:
+        common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
+    if args.pretrained and args.small_stem is None:
+        args.small_stem = False
+    if args.init and args.small_stem is None:  # a resumed run has it already
+        weights, settings = common.read_weights(args.init)  # which bring their own stem
+        args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
+    lr, weight_decay = RECIPES[args.optimizer]
+    defaults = {
+        "steps": run_length(args, len(data["train"])),
+        "classes": classes,
+        "small_stem": side <= 64,
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "flip": args.data not in ("glyphs", "mnist"),
+        "blur": side >= 64,
+    }
+    for name, value in defaults.items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    for images in data.values():
+        if args.classes and is_labelled(images):
+            class_numbers(images, args)  # fail now rather than in the last evaluation
+    if args.patience and not ("val" in data and knn_classes(data["val"], data["train"], args)):
+        raise UserError("--patience watches kNN on val: give images in classes, and a --val-fraction above 0")
+    if args.patience and not 0 < args.eval_every * (args.patience + 1) < args.steps:
+        common.remark("warning: there are too few evaluations for --patience to stop the run: lower --eval-every")
+    return data
+
 
 # ---- Model ----
 
@@ -884,135 +1015,7 @@ def knn_classes(images: "Images", train: "Images", args: Namespace) -> list[str]
     return args.classes if set(classes) <= set(args.classes) else classes
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
-    add("--weight-decay", type=amount, help="of matrices; None: see --lr")
-    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--model", default="small", help="small, or a torchvision name such as resnet18")
-    add("--pretrained", action="store_true", help="start from torchvision's default weights for --model")
-    add(
-        "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
-    )
-    add("--width", type=size, default=32, help="channels of the small model's first stage")
-    add("--hidden", type=size, default=512, help="width inside the projector and the predictor")
-    add("--projection", type=size, default=128, help="width of their outputs")
-    add("--optimizer", choices=RECIPES, default="muon", help="lars is the paper's; scale its --lr with the batch")
-    add("--momentum", type=number(float, 0, 1), default=0.7, help="the target's at the start; it rises to 1")
-    add("--crop", type=number(float, 0.01, 1), default=0.4, help="least area of a resized crop")
-    add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
-    add("--blur", action=BooleanOptionalAction, help="blur at random; None: from 64 pixels")
-    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
-    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=50, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
-    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-    add("--accumulate", type=count, default=1, help="micro-batches a step, each with its own BatchNorm statistics")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--embed", metavar="PATH", help="write the features of an image, a folder or an array file")
-    uses.add_argument("--to", metavar="FILE", default="embeddings.npz", help="where to write them")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "embed"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Chooses the settings that depend on it or on --init: `args` does not change after this."""
-    least = 2 * WORLD * args.accumulate
-    if args.batch_size < least:
-        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
-    if args.accumulate > 1 and args.batch_size % WORLD:  # GlobalBatchNorm relies on each rank's share staying the same
-        raise UserError(f"--accumulate needs equal shares for the processes: make --batch-size a multiple of {WORLD}")
-    if args.init and args.pretrained:
-        raise UserError("--init and --pretrained both give the weights to start from: leave one out")
-    photo_size = PHOTO_SIZE if args.model == "small" else 224
-    data = open_data(args, device, photo_size)  # sets args.channels and args.image_size
-    side = max(image_shape(args)[1:])
-    classes = class_names(data) if is_labelled(data["train"]) else []
-    if not classes:
-        common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
-    if args.pretrained and args.small_stem is None:
-        args.small_stem = False
-    if args.init and args.small_stem is None:  # a resumed run has it already
-        weights, settings = common.read_weights(args.init)  # which bring their own stem
-        args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
-    lr, weight_decay = RECIPES[args.optimizer]
-    defaults = {
-        "steps": run_length(args, len(data["train"])),
-        "classes": classes,
-        "small_stem": side <= 64,
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "flip": args.data not in ("glyphs", "mnist"),
-        "blur": side >= 64,
-    }
-    for name, value in defaults.items():
-        if getattr(args, name, None) is None:
-            setattr(args, name, value)
-    for images in data.values():
-        if args.classes and is_labelled(images):
-            class_numbers(images, args)  # fail now rather than in the last evaluation
-    if args.patience and not ("val" in data and knn_classes(data["val"], data["train"], args)):
-        raise UserError("--patience watches kNN on val: give images in classes, and a --val-fraction above 0")
-    if args.patience and not 0 < args.eval_every * (args.patience + 1) < args.steps:
-        common.remark("warning: there are too few evaluations for --patience to stop the run: lower --eval-every")
-    return data
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> BYOL:

@@ -11,7 +11,7 @@ with a sub-folder for each class, or a .npz; --labels takes the classes from a t
     python train_classifier.py --checkpoint runs/train_classifier/last.pt --predict photos
 
 Shapes: B images, C channels, H x W pixels, K classes. Pixels are 0 to 1.
-The method ends with `train`. After it come the optimisers, the options, the use, the flags and the data.
+The method ends with `train`. After it come the optimisers, the options, the use and the data.
 """
 
 import contextlib
@@ -50,6 +50,162 @@ EPOCHS = 150
 FINE_EPOCHS = 8  # in place of EPOCHS, with --fine-tune
 READABLE = 30  # the most classes that the closing report lists, and that get a confusion matrix
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes; 224 for torchvision's models
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
+    add("--labels", type=Path, metavar="TABLE", help="a CSV or TSV with the names of --data's files and their labels")
+    add("--label-column", help="of that table, by heading or by number from 1; None: the only one that it can be")
+    add("--file-column", help="likewise, for the names of the files")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
+    add("--weight-decay", type=amount, help="of matrices; None: see --lr")
+    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start from a classifier's or BYOL's checkpoint, or a torchvision state dict")
+    add("--pretrained", action="store_true", help="start from torchvision's default weights for --model, or resnet18")
+    add(
+        "--fine-tune",
+        action=BooleanOptionalAction,
+        help=f"fit the head first, keep BatchNorm's statistics, and default to {FINE_EPOCHS} epochs at a gentle --lr; "
+        "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr and --optimizer",
+    )
+    add("--freeze", action="store_true", help="train the head alone: a linear probe")
+    add("--model", help="small, tiny, or a torchvision name; None: --init's, resnet18 if --pretrained, else small")
+    add("--width", type=size, help="channels of the first stage of small or tiny; None: that of --init, else 32")
+    add(
+        "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
+    )
+    add("--optimizer", choices=RECIPES, help="None: muon, or adamw with --init or --pretrained")
+    add("--balance", action="store_true", help="weigh images so that every class counts the same in the loss")
+    add("--smoothing", type=number(float, 0, 1), default=0.1, help="share of a target that is spread over all classes")
+    add("--crop", type=number(float, 0.01, 1), help="least area of a resized crop; None: 0.35 from 64 pixels, else 1")
+    add("--shift", type=few, help="in pixels; None: below 64 pixels, one for every 4 epochs, up to side / 14")
+    add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
+    add("--erase", type=number(float, 0, 1), default=0.0, help="chance that a box of an image is greyed out")
+    add("--mixup", type=amount, default=0.0, help="alpha of mixup; 0 for none")
+    add("--cutmix", type=amount, default=0.0, help="alpha of CutMix; 0 for none")
+    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
+    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 500, or fewer to suit --patience")
+    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
+    add("--tta", action="store_true", help="also report top1_tta, from the logits of each image and its mirror image")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--predict", metavar="PATH", help="print the class of an image, or of each in a folder or an array file")
+    uses.add_argument("--to", metavar="DIR", help="where --eval writes its predictions and pictures; None: nowhere")
+    uses.add_argument("--top", type=count, metavar="K", help="add the K likeliest labels to each row of --predict")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "predict"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", dict[str, Any]]:
+    """The data and starting weights. Chooses the settings that depend on them: `args` does not change after this."""
+    least = 2 * WORLD * args.accumulate
+    if args.batch_size < least:
+        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
+    trained = args.init or args.pretrained
+    if args.init and args.pretrained:
+        raise UserError("--init and --pretrained both give the weights to start from: leave one out")
+    if (args.freeze or args.fine_tune) and not trained:
+        raise UserError("--freeze and --fine-tune start from trained weights: give --init or --pretrained")
+    if args.pretrained:
+        args.model = args.model or "resnet18"
+    resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
+    weights = read_init(args) if trained and not resumed else {}
+    args.model = args.model or "small"
+    is_torchvision = args.model not in OWN_MODELS
+    photo_size = 224 if is_torchvision else PHOTO_SIZE
+    data = open_classes(args, device, photo_size)  # sets args.channels and args.image_size
+    count = len(data["train"])
+    side = max(image_shape(args)[1:])
+    if args.fine_tune is None:  # chosen for a trained torchvision model on photographs, unless the user has a recipe
+        own_recipe = args.init and (args.lr is not None or args.optimizer)  # which may need BatchNorm to be stable
+        args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
+    args.optimizer = args.optimizer or ("adamw" if trained else "muon")
+    lr, weight_decay = RECIPES[args.optimizer]
+    if args.fine_tune and args.optimizer == "adamw" and not args.freeze:
+        lr = gentle_rate(weights)
+    if args.fine_tune and not (args.steps or args.epochs):
+        args.steps = min(math.ceil(FINE_EPOCHS * count / args.batch_size), STEPS)
+    args.steps = run_length(args, count)
+    epochs = args.steps * args.batch_size // count
+    defaults = {
+        "classes": class_names(data),
+        "width": 32,
+        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
+        "small_stem": side <= 64,
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "crop": 1 if side < 64 else 0.35,
+        # Shifts slow down learning, and pay only once the images are seen again and again.
+        "shift": min(side // 14, epochs // 4) if side < 64 else 0,
+        "flip": args.data not in ("glyphs", "mnist"),
+    }
+    for name, value in defaults.items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    check_classes(data, args)
+    if len(args.classes) < 2:
+        raise UserError(f"{args.data} has the single class {args.classes[0]}: give a folder that holds at least two")
+    if args.patience and "val" not in data:
+        raise UserError("--patience needs a val split: raise --val-fraction")
+    return data, weights
+
 
 # ---- Model ----
 
@@ -985,160 +1141,7 @@ def open_classes(args: Namespace, device: torch.device, photo_size: int) -> "Spl
     return drop_unlabelled_test(open_splits(splits, args, device, photo_size))
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
-    add("--labels", type=Path, metavar="TABLE", help="a CSV or TSV with the names of --data's files and their labels")
-    add("--label-column", help="of that table, by heading or by number from 1; None: the only one that it can be")
-    add("--file-column", help="likewise, for the names of the files")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
-    add("--weight-decay", type=amount, help="of matrices; None: see --lr")
-    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start from a classifier's or BYOL's checkpoint, or a torchvision state dict")
-    add("--pretrained", action="store_true", help="start from torchvision's default weights for --model, or resnet18")
-    add(
-        "--fine-tune",
-        action=BooleanOptionalAction,
-        help=f"fit the head first, keep BatchNorm's statistics, and default to {FINE_EPOCHS} epochs at a gentle --lr; "
-        "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr and --optimizer",
-    )
-    add("--freeze", action="store_true", help="train the head alone: a linear probe")
-    add("--model", help="small, tiny, or a torchvision name; None: --init's, resnet18 if --pretrained, else small")
-    add("--width", type=size, help="channels of the first stage of small or tiny; None: that of --init, else 32")
-    add(
-        "--small-stem", action=BooleanOptionalAction, help="halve the first stride; None: as trained, else to 64 pixels"
-    )
-    add("--optimizer", choices=RECIPES, help="None: muon, or adamw with --init or --pretrained")
-    add("--balance", action="store_true", help="weigh images so that every class counts the same in the loss")
-    add("--smoothing", type=number(float, 0, 1), default=0.1, help="share of a target that is spread over all classes")
-    add("--crop", type=number(float, 0.01, 1), help="least area of a resized crop; None: 0.35 from 64 pixels, else 1")
-    add("--shift", type=few, help="in pixels; None: below 64 pixels, one for every 4 epochs, up to side / 14")
-    add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
-    add("--erase", type=number(float, 0, 1), default=0.0, help="chance that a box of an image is greyed out")
-    add("--mixup", type=amount, default=0.0, help="alpha of mixup; 0 for none")
-    add("--cutmix", type=amount, default=0.0, help="alpha of CutMix; 0 for none")
-    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
-    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 500, or fewer to suit --patience")
-    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
-    add("--tta", action="store_true", help="also report top1_tta, from the logits of each image and its mirror image")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--predict", metavar="PATH", help="print the class of an image, or of each in a folder or an array file")
-    uses.add_argument("--to", metavar="DIR", help="where --eval writes its predictions and pictures; None: nowhere")
-    uses.add_argument("--top", type=count, metavar="K", help="add the K likeliest labels to each row of --predict")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "predict"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", dict[str, Any]]:
-    """The data and starting weights. Chooses the settings that depend on them: `args` does not change after this."""
-    least = 2 * WORLD * args.accumulate
-    if args.batch_size < least:
-        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
-    trained = args.init or args.pretrained
-    if args.init and args.pretrained:
-        raise UserError("--init and --pretrained both give the weights to start from: leave one out")
-    if (args.freeze or args.fine_tune) and not trained:
-        raise UserError("--freeze and --fine-tune start from trained weights: give --init or --pretrained")
-    if args.pretrained:
-        args.model = args.model or "resnet18"
-    resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
-    weights = read_init(args) if trained and not resumed else {}
-    args.model = args.model or "small"
-    is_torchvision = args.model not in OWN_MODELS
-    photo_size = 224 if is_torchvision else PHOTO_SIZE
-    data = open_classes(args, device, photo_size)  # sets args.channels and args.image_size
-    count = len(data["train"])
-    side = max(image_shape(args)[1:])
-    if args.fine_tune is None:  # chosen for a trained torchvision model on photographs, unless the user has a recipe
-        own_recipe = args.init and (args.lr is not None or args.optimizer)  # which may need BatchNorm to be stable
-        args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
-    args.optimizer = args.optimizer or ("adamw" if trained else "muon")
-    lr, weight_decay = RECIPES[args.optimizer]
-    if args.fine_tune and args.optimizer == "adamw" and not args.freeze:
-        lr = gentle_rate(weights)
-    if args.fine_tune and not (args.steps or args.epochs):
-        args.steps = min(math.ceil(FINE_EPOCHS * count / args.batch_size), STEPS)
-    args.steps = run_length(args, count)
-    epochs = args.steps * args.batch_size // count
-    defaults = {
-        "classes": class_names(data),
-        "width": 32,
-        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
-        "small_stem": side <= 64,
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "crop": 1 if side < 64 else 0.35,
-        # Shifts slow down learning, and pay only once the images are seen again and again.
-        "shift": min(side // 14, epochs // 4) if side < 64 else 0,
-        "flip": args.data not in ("glyphs", "mnist"),
-    }
-    for name, value in defaults.items():
-        if getattr(args, name, None) is None:
-            setattr(args, name, value)
-    check_classes(data, args)
-    if len(args.classes) < 2:
-        raise UserError(f"{args.data} has the single class {args.classes[0]}: give a folder that holds at least two")
-    if args.patience and "val" not in data:
-        raise UserError("--patience needs a val split: raise --val-fraction")
-    return data, weights
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Classifier:

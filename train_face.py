@@ -12,7 +12,7 @@ train.rec and train.idx, or a .npz. Align the faces.
     python train_face.py --checkpoint runs/faces/best.pt --identify visitors --gallery staff
 
 Shapes: B images, C channels, H x W pixels, embeddings of width D, K people, P pairs. Pixels are 0 to 1.
-The method ends with `train`. After it come Muon, Partial FC, the uses, the lists and packs, the flags and the data.
+The method ends with `train`. After it come Muon, Partial FC, the uses, the lists and packs, and the data.
 """
 
 import codecs
@@ -52,6 +52,156 @@ RECIPES = {"muon": (0.015, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}  # t
 STEPS = 1200  # the default length, unless EPOCHS are over sooner
 EPOCHS = 60
 PHOTO_SIZE = 56  # the small model's default --image-size for anything over 64 pixels; the others have 112
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+    share = number(float, 0, 1)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help="a folder, a list, a .rec, a .npz, glyphs or a named set")
+    add("--val-fraction", type=share, help="share of people held out if there is no val; None: 0.1, or 0 with --pairs")
+    add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--lr", type=amount, help=f"the backbone's peak rate; None: by optimiser, as (rate, decay) in {RECIPES}")
+    add("--weight-decay", type=amount, help="of the backbone's matrices; None: see --lr")
+    add("--clip", type=amount, default=5.0, help="largest gradient norm of the backbone; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from this backbone, with a new head")
+    add("--model", choices=MODELS, default="small", help="the backbone")
+    add("--width", type=size, help="channels of the first stage; None: 24 for the small model, else 64")
+    add("--embedding", type=size, help="its dimensions; None: 128 for the small model, else 512")
+    add("--optimizer", choices=RECIPES, default="muon", help="of the backbone; the head always has SGD")
+    add("--milestones", type=count, nargs="+", help="steps after which the rates fall to a tenth; None: a cosine")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rates rise; None: a twentieth of the run")
+    add("--jitter", type=number(float, 0, 4), default=0.4, help="strength of the augmentation; 0: flips alone")
+    add("--head", choices=HEADS, default="sphereface", help="the loss")
+    add("--scale", type=number(float, 0.1, 256), help="of the cosines; None: the head's published one")
+    add("--margin", type=number(float, 0, 10), help="None: the head's published one")
+    add("--adjust", type=amount, default=0.0, help="add this times the log of a person's frequency to their logit")
+    add("--head-lr", type=amount, default=1.0, help="the head's peak learning rate")
+    add("--head-weight-decay", type=amount, default=5e-4, help="of the centres")
+    add("--head-clip", type=amount, default=0.0, help="largest gradient norm of the head; 0 for no clipping")
+    add("--partial-fc", type=share, default=0.0, metavar="RATE", help="shard the head, and sample this share; 0: don't")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on; None: val")
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
+    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on --pairs if given, or else on test, or else on val")
+    add("--embed", type=Path, metavar="PATH", help="write the embeddings of an image, a folder or an array to a .npz")
+    add("--verify", type=Path, nargs=2, metavar=("A", "B"), help="print whether two images show one person")
+    add("--identify", type=Path, metavar="PATH", help="print the nearest person of --gallery for each image")
+    uses.add_argument("--gallery", type=Path, metavar="FOLDER", help="for --identify: a sub-folder for each person")
+    uses.add_argument("--to", default="embeddings.npz", metavar="FILE", help="where --embed writes")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "embed", "verify", "identify"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def complete_settings(args: Namespace) -> None:
+    """Choose the settings that were left as None to suit the others, and refuse those that do not go together."""
+    recipe = HEADS[args.head]
+    lr, weight_decay = RECIPES[args.optimizer]
+    small = args.model == "small"
+    defaults = {
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "scale": recipe.scale,
+        "margin": recipe.margin,
+        "width": 24 if small else 64,
+        "embedding": 128 if small else 512,
+        "val_fraction": 0.0 if args.pairs else 0.1,
+    }
+    for name, value in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+    least = 2 * WORLD * args.accumulate
+    if args.batch_size < least:
+        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
+    if args.partial_fc and args.accumulate > 1:
+        raise UserError("--partial-fc samples centres for one pass, and so cannot --accumulate: leave one of them out")
+    if args.partial_fc and args.head in ("softmax", "sphereface2"):
+        raise UserError(f"--partial-fc does not support --head {args.head}, which has a bias: choose another")
+    if args.margin < 1 < recipe.margin:
+        raise UserError(f"--margin multiplies the angle in --head {args.head}: give at least 1")
+    if args.margin and not recipe.margin:
+        raise UserError(f"--head {args.head} has no --margin: leave it out")
+    if args.head == "softmax" and args.scale != 1:
+        raise UserError("--head softmax has no --scale: leave it out")
+
+
+def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", dict[str, dict[str, "Pairs"]]]:
+    """The training images and the sets of pairs. Chooses the remaining settings: `args` does not change after this."""
+    complete_settings(args)
+    splits = find_people(args)
+    known = getattr(args, "classes", None)  # a resumed run has its people
+    args.classes = class_names({"train": splits["train"]})  # everyone, until some are held out
+    class_numbers(splits["train"], args)  # which refuses images without a person
+    if "val" not in splits and args.val_fraction:
+        splits |= hold_out_people(splits["train"], args)
+    images = splits["train"]
+    args.classes = known or class_names({"train": images})
+    least = max(2, WORLD) if args.partial_fc else 2
+    if len(args.classes) < least:
+        raise UserError(f"{args.data} has {len(args.classes)} people to train on: give at least {least}")
+
+    args.steps = run_length(args, len(images))
+    given_size = args.image_size
+    choose_shape(images, args, 112)  # sets args.channels and args.image_size
+    if args.model == "small" and not given_size and max(image_shape(args)) > 64:
+        args.image_size = PHOTO_SIZE
+    shape = " x ".join(map(str, image_shape(args)))
+    common.say(f"{args.data}: {len(images):,} images of {len(args.classes):,} people, as {shape}")
+    say_labels(images)
+    prepare({"train": images}, args, device)
+    return images, open_sets(splits, args, device)
+
 
 # ---- Model ----
 
@@ -1315,154 +1465,7 @@ def read_packed_pairs(file: Path) -> Pairs:
     return Pairs(images, torch.from_numpy(rows).view(-1, 2), torch.tensor(same).bool(), torch.arange(len(same)) % 10)
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-    share = number(float, 0, 1)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help="a folder, a list, a .rec, a .npz, glyphs or a named set")
-    add("--val-fraction", type=share, help="share of people held out if there is no val; None: 0.1, or 0 with --pairs")
-    add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"the backbone's peak rate; None: by optimiser, as (rate, decay) in {RECIPES}")
-    add("--weight-decay", type=amount, help="of the backbone's matrices; None: see --lr")
-    add("--clip", type=amount, default=5.0, help="largest gradient norm of the backbone; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from this backbone, with a new head")
-    add("--model", choices=MODELS, default="small", help="the backbone")
-    add("--width", type=size, help="channels of the first stage; None: 24 for the small model, else 64")
-    add("--embedding", type=size, help="its dimensions; None: 128 for the small model, else 512")
-    add("--optimizer", choices=RECIPES, default="muon", help="of the backbone; the head always has SGD")
-    add("--milestones", type=count, nargs="+", help="steps after which the rates fall to a tenth; None: a cosine")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rates rise; None: a twentieth of the run")
-    add("--jitter", type=number(float, 0, 4), default=0.4, help="strength of the augmentation; 0: flips alone")
-    add("--head", choices=HEADS, default="sphereface", help="the loss")
-    add("--scale", type=number(float, 0.1, 256), help="of the cosines; None: the head's published one")
-    add("--margin", type=number(float, 0, 10), help="None: the head's published one")
-    add("--adjust", type=amount, default=0.0, help="add this times the log of a person's frequency to their logit")
-    add("--head-lr", type=amount, default=1.0, help="the head's peak learning rate")
-    add("--head-weight-decay", type=amount, default=5e-4, help="of the centres")
-    add("--head-clip", type=amount, default=0.0, help="largest gradient norm of the head; 0 for no clipping")
-    add("--partial-fc", type=share, default=0.0, metavar="RATE", help="shard the head, and sample this share; 0: don't")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on; None: val")
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
-    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on --pairs if given, or else on test, or else on val")
-    add("--embed", type=Path, metavar="PATH", help="write the embeddings of an image, a folder or an array to a .npz")
-    add("--verify", type=Path, nargs=2, metavar=("A", "B"), help="print whether two images show one person")
-    add("--identify", type=Path, metavar="PATH", help="print the nearest person of --gallery for each image")
-    uses.add_argument("--gallery", type=Path, metavar="FOLDER", help="for --identify: a sub-folder for each person")
-    uses.add_argument("--to", default="embeddings.npz", metavar="FILE", help="where --embed writes")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "embed", "verify", "identify"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def complete_settings(args: Namespace) -> None:
-    """Choose the settings that were left as None to suit the others, and refuse those that do not go together."""
-    recipe = HEADS[args.head]
-    lr, weight_decay = RECIPES[args.optimizer]
-    small = args.model == "small"
-    defaults = {
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "scale": recipe.scale,
-        "margin": recipe.margin,
-        "width": 24 if small else 64,
-        "embedding": 128 if small else 512,
-        "val_fraction": 0.0 if args.pairs else 0.1,
-    }
-    for name, value in defaults.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
-    least = 2 * WORLD * args.accumulate
-    if args.batch_size < least:
-        raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
-    if args.partial_fc and args.accumulate > 1:
-        raise UserError("--partial-fc samples centres for one pass, and so cannot --accumulate: leave one of them out")
-    if args.partial_fc and args.head in ("softmax", "sphereface2"):
-        raise UserError(f"--partial-fc does not support --head {args.head}, which has a bias: choose another")
-    if args.margin < 1 < recipe.margin:
-        raise UserError(f"--margin multiplies the angle in --head {args.head}: give at least 1")
-    if args.margin and not recipe.margin:
-        raise UserError(f"--head {args.head} has no --margin: leave it out")
-    if args.head == "softmax" and args.scale != 1:
-        raise UserError("--head softmax has no --scale: leave it out")
-
-
-def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", dict[str, dict[str, Pairs]]]:
-    """The training images and the sets of pairs. Chooses the remaining settings: `args` does not change after this."""
-    complete_settings(args)
-    splits = find_people(args)
-    known = getattr(args, "classes", None)  # a resumed run has its people
-    args.classes = class_names({"train": splits["train"]})  # everyone, until some are held out
-    class_numbers(splits["train"], args)  # which refuses images without a person
-    if "val" not in splits and args.val_fraction:
-        splits |= hold_out_people(splits["train"], args)
-    images = splits["train"]
-    args.classes = known or class_names({"train": images})
-    least = max(2, WORLD) if args.partial_fc else 2
-    if len(args.classes) < least:
-        raise UserError(f"{args.data} has {len(args.classes)} people to train on: give at least {least}")
-
-    args.steps = run_length(args, len(images))
-    given_size = args.image_size
-    choose_shape(images, args, 112)  # sets args.channels and args.image_size
-    if args.model == "small" and not given_size and max(image_shape(args)) > 64:
-        args.image_size = PHOTO_SIZE
-    shape = " x ".join(map(str, image_shape(args)))
-    common.say(f"{args.data}: {len(images):,} images of {len(args.classes):,} people, as {shape}")
-    say_labels(images)
-    prepare({"train": images}, args, device)
-    return images, open_sets(splits, args, device)
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> FaceEmbedder:

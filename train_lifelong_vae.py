@@ -11,7 +11,7 @@ consolidation (arXiv:1612.00796) and plain training. --data takes a named set, c
 
 Shapes: B images of P values, Gaussian latents of width D, J categories in all. Losses are nats an image. The model is
 of bits: each value is drawn as 1 with the chance that its grey level gives.
-The method ends with `train`. After it come EWC, the uses, the labels, the flags and the data.
+The method ends with `train`. After it come EWC, the uses, the labels and the data.
 """
 
 import bisect
@@ -48,6 +48,111 @@ FISHER_IMAGES = 512  # of each task, at a backward pass each
 STEPS = 5000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed sizes
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=128, help="samples per update over all processes, replayed ones included")
+    add("--lr", type=amount, default=3e-3, help="peak learning rate, which rises and falls in each task")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of a task")
+    add("--weight-decay", type=amount, default=0.0, help="of matrices")
+    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--method", choices=["replay", "ewc", "none"], default="replay", help="what keeps the earlier tasks")
+    add("--tasks", type=number(int, 1, 256), help="groups to cut the sorted classes into; None: up to 5")
+    add("--groups", nargs="+", type=lambda text: text.split(","), metavar="A,B", help="each task's classes, by name")
+    add("--permute", action="store_true", help="each task after the first is all images with their pixels shuffled")
+    add("--width", type=size, default=256, help="of the hidden layers")
+    add("--latent", type=size, default=16, help="dimensions of the Gaussian latent")
+    add("--categories", type=number(int, 1, 256), default=2, help="that each task adds to the categorical latent")
+    add("--consistency", type=amount, default=1.0, help="weight of the teacher's categories, with replay")
+    add("--information", type=amount, default=1.0, help="weight of the mutual-information term, with replay")
+    add("--ewc", type=amount, default=10.0, help="weight of the penalty, with ewc")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, default=1000, help="steps between evaluations, besides those that end a task")
+    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--sample", type=count, metavar="N", help="write N images, drawn by --seed from the prior")
+    uses.add_argument("--to", metavar="DIR", help="where to write them; None: samples")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "sample"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses the tasks and the steps at which they end: `args` does not change after this."""
+    if args.batch_size < WORLD:
+        raise UserError(f"--batch-size must be at least {WORLD}: an image a process")
+    if args.groups and args.permute:
+        raise UserError("--groups and --permute are two ways to make tasks: give one of them")
+    data = open_data(args, device)  # sets args.channels and args.image_size
+    if args.permute:
+        args.tasks = args.tasks or 5
+    else:
+        data = drop_unlabelled_test(data)
+        choose_groups(data, args)  # sets args.classes, args.tasks and args.groups
+    args.steps = run_length(args, len(data["train"]))
+    if args.steps < args.tasks:
+        raise UserError(f"{args.steps} steps are too few for {args.tasks} tasks: raise --steps or --epochs")
+    if "boundaries" not in args:  # a checkpoint brings its own
+        args.boundaries = [task * args.steps // args.tasks for task in range(args.tasks + 1)]
+    if args.steps != args.boundaries[-1]:
+        remedy = f"give --steps {args.boundaries[-1]}, or start a new run with another --out"
+        raise UserError(f"the run's length fixed the tasks' boundaries, so it cannot be extended or cut: {remedy}")
+    return data
+
 
 # ---- Model ----
 
@@ -597,109 +702,7 @@ def choose_groups(data: "Splits", args: Namespace) -> None:
             common.remark(f"warning: task {task} has no val image, so its forgetting is not measured")
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=128, help="samples per update over all processes, replayed ones included")
-    add("--lr", type=amount, default=3e-3, help="peak learning rate, which rises and falls in each task")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of a task")
-    add("--weight-decay", type=amount, default=0.0, help="of matrices")
-    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--method", choices=["replay", "ewc", "none"], default="replay", help="what keeps the earlier tasks")
-    add("--tasks", type=number(int, 1, 256), help="groups to cut the sorted classes into; None: up to 5")
-    add("--groups", nargs="+", type=lambda text: text.split(","), metavar="A,B", help="each task's classes, by name")
-    add("--permute", action="store_true", help="each task after the first is all images with their pixels shuffled")
-    add("--width", type=size, default=256, help="of the hidden layers")
-    add("--latent", type=size, default=16, help="dimensions of the Gaussian latent")
-    add("--categories", type=number(int, 1, 256), default=2, help="that each task adds to the categorical latent")
-    add("--consistency", type=amount, default=1.0, help="weight of the teacher's categories, with replay")
-    add("--information", type=amount, default=1.0, help="weight of the mutual-information term, with replay")
-    add("--ewc", type=amount, default=10.0, help="weight of the penalty, with ewc")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=1000, help="steps between evaluations, besides those that end a task")
-    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--sample", type=count, metavar="N", help="write N images, drawn by --seed from the prior")
-    uses.add_argument("--to", metavar="DIR", help="where to write them; None: samples")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "sample"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Chooses the tasks and the steps at which they end: `args` does not change after this."""
-    if args.batch_size < WORLD:
-        raise UserError(f"--batch-size must be at least {WORLD}: an image a process")
-    if args.groups and args.permute:
-        raise UserError("--groups and --permute are two ways to make tasks: give one of them")
-    data = open_data(args, device)  # sets args.channels and args.image_size
-    if args.permute:
-        args.tasks = args.tasks or 5
-    else:
-        data = drop_unlabelled_test(data)
-        choose_groups(data, args)  # sets args.classes, args.tasks and args.groups
-    args.steps = run_length(args, len(data["train"]))
-    if args.steps < args.tasks:
-        raise UserError(f"{args.steps} steps are too few for {args.tasks} tasks: raise --steps or --epochs")
-    if "boundaries" not in args:  # a checkpoint brings its own
-        args.boundaries = [task * args.steps // args.tasks for task in range(args.tasks + 1)]
-    if args.steps != args.boundaries[-1]:
-        remedy = f"give --steps {args.boundaries[-1]}, or start a new run with another --out"
-        raise UserError(f"the run's length fixed the tasks' boundaries, so it cannot be extended or cut: {remedy}")
-    return data
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> MixedVAE:

@@ -12,7 +12,7 @@ train_vqvae.py --encode writes.
 
 Shapes: B images of N = C x H x W variables with K levels each, of which t are visible. A query has T of the variables,
 and the loss may take M targets. The method ends with `train`. After it come another network, the optimiser, the
-uses, the code grids, the flags and the data.
+uses, the code grids and the data.
 """
 
 import contextlib
@@ -49,6 +49,131 @@ COMPONENTS = 5  # of the mixture of logistics
 STEPS = 1200  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed sizes
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, array or codes")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=16, help="samples per update over all processes")
+    add("--optimizer", choices=["muon", "adamw"], default="muon", help="adamw wants a lower --lr in large networks")
+    add("--lr", type=amount, default=0.015, help="peak learning rate")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
+    add("--weight-decay", type=amount, default=0.01, help="of matrices")
+    add("--clip", type=amount, default=1.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--mask", choices=MASKS, default="marginal", help="queries to train for; mixture: half marginal, half uniform")
+    add("--reweight", action=BooleanOptionalAction, help="favour fuller masks; None: for marginal ones")
+    add("--order", choices=["spaced", "natural", "random"], help="None: spaced, or random with --mask uniform")
+    add("--levels", type=number(int, 2, 2**16), help="values of a variable; None: 256, or the size of the codebook")
+    add("--head", choices=["logistic", "softmax"], help="None: a mixture of logistics for pixels of over 32 levels")
+    add("--targets", type=count, help="hidden variables of an image that the loss is estimated from; None: all")
+    add("--flips", choices=["none", "mirror", "all"], default="none", help="all: also upside down and quarter turns")
+    add("--network", choices=["unet", "local"], default="unet", help="local learns pixels fastest")
+    add("--width", type=size, help="channels at full size, doubling up to 256 below; None: 16, or 128 for codes")
+    add("--depth", type=few, default=1, help="residual blocks at each size, each way")
+    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, default=2000, help="steps between evaluations; 0: only at the end")
+    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
+    add("--queries", type=count, default=1, help="queries an image for test rows and --eval; more lower the error")
+    add("--exact", type=whole, default=0, metavar="COUNT", help="evaluate whole chains, on this many images; 0: don't")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--sample", type=count, metavar="N", help="write N images, or grids of codes, drawn by --seed")
+    add("--inpaint", metavar="PATH", help="fill the --region of an image, or of each in a folder or an array file")
+    add("--score", metavar="PATH", help="print the exact bits per dimension of each such image")
+    add = uses.add_argument
+    add("--region", default="bottom", help="top, bottom, left, right, centre, or an image that is white there")
+    add("--per-pass", type=count, default=1, help="variables drawn at once: faster, but not quite the model's draws")
+    add("--to", metavar="PATH", help="where to write; None: samples or inpainted, a folder or for codes a .npz")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "sample", "inpaint", "score"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The splits, of pixels or codes. Chooses the settings that depend on them: `args` does not change after this."""
+    if not args.eval and args.batch_size < WORLD * args.accumulate:  # evaluation has batches of its own
+        raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
+    if "codes" not in args:  # a checkpoint brings it
+        args.codes = holds_codes(args.data)
+    if args.codes:
+        data = open_code_splits(args, device)  # sets args.channels, args.image_size and args.levels
+        args.width = args.width or 128
+        args.head = args.head or "softmax"
+        if args.head == "logistic":
+            raise UserError("--head logistic needs values with an order, which codes lack: use softmax")
+        if args.network != "unet" or args.flips != "none":
+            raise UserError("--network and --flips are for pixels, not codes: leave them out")
+    else:
+        data = open_data(args, device)  # sets args.channels and args.image_size
+        args.width = args.width or 16
+        args.levels = args.levels or 256
+        args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
+        if args.levels > 256:
+            raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
+    _, height, width = image_shape(args)
+    if args.flips == "all" and height != width:
+        raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
+    if args.order is None:
+        args.order = "random" if args.mask == "uniform" else "spaced"
+    if args.reweight is None:
+        args.reweight = args.mask in ("marginal", "mixture")
+    if "train" in data:  # --eval needs none
+        args.steps = run_length(args, len(data["train"]))
+    return data
+
 
 # ---- Model ----
 
@@ -888,129 +1013,7 @@ def open_code_splits(args: Namespace, device: torch.device) -> "Splits":
     return prepare(splits, args, device)
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, array or codes")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=16, help="samples per update over all processes")
-    add("--optimizer", choices=["muon", "adamw"], default="muon", help="adamw wants a lower --lr in large networks")
-    add("--lr", type=amount, default=0.015, help="peak learning rate")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
-    add("--weight-decay", type=amount, default=0.01, help="of matrices")
-    add("--clip", type=amount, default=1.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--mask", choices=MASKS, default="marginal", help="queries to train for; mixture: half marginal, half uniform")
-    add("--reweight", action=BooleanOptionalAction, help="favour fuller masks; None: for marginal ones")
-    add("--order", choices=["spaced", "natural", "random"], help="None: spaced, or random with --mask uniform")
-    add("--levels", type=number(int, 2, 2**16), help="values of a variable; None: 256, or the size of the codebook")
-    add("--head", choices=["logistic", "softmax"], help="None: a mixture of logistics for pixels of over 32 levels")
-    add("--targets", type=count, help="hidden variables of an image that the loss is estimated from; None: all")
-    add("--flips", choices=["none", "mirror", "all"], default="none", help="all: also upside down and quarter turns")
-    add("--network", choices=["unet", "local"], default="unet", help="local learns pixels fastest")
-    add("--width", type=size, help="channels at full size, doubling up to 256 below; None: 16, or 128 for codes")
-    add("--depth", type=few, default=1, help="residual blocks at each size, each way")
-    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=2000, help="steps between evaluations; 0: only at the end")
-    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
-    add("--queries", type=count, default=1, help="queries an image for test rows and --eval; more lower the error")
-    add("--exact", type=whole, default=0, metavar="COUNT", help="evaluate whole chains, on this many images; 0: don't")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--sample", type=count, metavar="N", help="write N images, or grids of codes, drawn by --seed")
-    add("--inpaint", metavar="PATH", help="fill the --region of an image, or of each in a folder or an array file")
-    add("--score", metavar="PATH", help="print the exact bits per dimension of each such image")
-    add = uses.add_argument
-    add("--region", default="bottom", help="top, bottom, left, right, centre, or an image that is white there")
-    add("--per-pass", type=count, default=1, help="variables drawn at once: faster, but not quite the model's draws")
-    add("--to", metavar="PATH", help="where to write; None: samples or inpainted, a folder or for codes a .npz")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "sample", "inpaint", "score"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The splits, of pixels or codes. Chooses the settings that depend on them: `args` does not change after this."""
-    if not args.eval and args.batch_size < WORLD * args.accumulate:  # evaluation has batches of its own
-        raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
-    if "codes" not in args:  # a checkpoint brings it
-        args.codes = holds_codes(args.data)
-    if args.codes:
-        data = open_code_splits(args, device)  # sets args.channels, args.image_size and args.levels
-        args.width = args.width or 128
-        args.head = args.head or "softmax"
-        if args.head == "logistic":
-            raise UserError("--head logistic needs values with an order, which codes lack: use softmax")
-        if args.network != "unet" or args.flips != "none":
-            raise UserError("--network and --flips are for pixels, not codes: leave them out")
-    else:
-        data = open_data(args, device)  # sets args.channels and args.image_size
-        args.width = args.width or 16
-        args.levels = args.levels or 256
-        args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
-        if args.levels > 256:
-            raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
-    _, height, width = image_shape(args)
-    if args.flips == "all" and height != width:
-        raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
-    if args.order is None:
-        args.order = "random" if args.mask == "uniform" else "spaced"
-    if args.reweight is None:
-        args.reweight = args.mask in ("marginal", "mixture")
-    if "train" in data:  # --eval needs none
-        args.steps = run_length(args, len(data["train"]))
-    return data
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Conditionals:

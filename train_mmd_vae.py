@@ -11,7 +11,7 @@ or a .npz or .npy file.
     python train_mmd_vae.py --checkpoint runs/train_mmd_vae/last.pt --sample 1000 --to samples
 
 Shapes: B images, C channels, H x W pixels, latents of width D, K draws. Pixels are 0 to 1; losses are nats an image.
-The method ends with `train`. After it come the optimiser's helpers, the uses, the flags and the data.
+The method ends with `train`. After it come the optimiser's helpers, the uses and the data.
 """
 
 import contextlib
@@ -49,6 +49,110 @@ SUBSET = 1024  # images from which evaluation estimates MMD and mutual informati
 STEPS = 4000  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--optimizer", choices=["adamw", "muon"], default="adamw", help="muon takes fewer steps, but slower ones")
+    add("--lr", type=amount, default=6e-3, help="peak learning rate")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
+    add("--weight-decay", type=amount, default=0.01, help="of matrices")
+    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--alpha", type=number(float, -1e6, 1), default=0.0, help="KL has the weight 1 - alpha")
+    add("--lambda", "--lam", dest="lam", type=amount, default=300.0, help="MMD has the weight alpha + lambda - 1")
+    add("--latent", type=size, default=16, help="dimensions of the latent")
+    add("--kernel", choices=["imq", "rbf", "wide-rbf"], default="imq", help="of MMD; imq: inverse multiquadratics")
+    add("--biased-mmd", action="store_true", help="count each latent's kernel with itself too")
+    add("--likelihood", choices=["gaussian", "bernoulli", "logistic", "mse"], default="gaussian", help="of a pixel")
+    add("--decoder", choices=["conv", "pixelcnn"], default="conv", help="pixelcnn also sees the earlier pixels")
+    add("--width", type=size, default=16, help="channels of the first stage")
+    add("--depth", type=few, default=0, help="residual blocks at the lowest resolution, each way")
+    add("--posterior-samples", type=size, default=1, help="draws that a training image is reconstructed from")
+    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
+    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 1000, or fewer to suit --patience")
+    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+    add("--importance-samples", type=count, default=10, help="draws an image for log_likelihood; papers use 1000")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--sample", type=count, metavar="N", help="write N images, drawn by --seed from the prior")
+    add("--embed", metavar="PATH", help="write the posterior means of an image, a folder or an array file to a .npz")
+    add("--reconstruct", metavar="PATH", help="decode those means")
+    uses.add_argument("--fitted", action="store_true", help="--sample from a Gaussian fitted to the training latents")
+    uses.add_argument("--to", metavar="PATH", help="where to write; None: samples, embeddings.npz or reconstructions")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "sample", "embed", "reconstruct"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses the settings that depend on it: `args` does not change after this."""
+    if args.batch_size < max(2, WORLD):
+        raise UserError(f"--batch-size must be at least {max(2, WORLD)}: an image a process, and two for MMD")
+    if args.alpha + args.lam < 1 - 1e-9:
+        raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
+    data = open_data(args, device)  # sets args.channels and args.image_size
+    args.steps = run_length(args, len(data["train"]))
+    if args.eval_every is None:
+        args.eval_every = min(1000, math.ceil(args.steps / 20)) if args.patience else 1000
+    if args.patience and "val" not in data:
+        raise UserError("--patience needs a val split: raise --val-fraction")
+    return data
+
 
 # ---- Model ----
 
@@ -745,108 +849,7 @@ def write_pictures(
     common.remark(f"wrote {len(files)} pictures to {folder}")
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--optimizer", choices=["adamw", "muon"], default="adamw", help="muon takes fewer steps, but slower ones")
-    add("--lr", type=amount, default=6e-3, help="peak learning rate")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
-    add("--weight-decay", type=amount, default=0.01, help="of matrices")
-    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--alpha", type=number(float, -1e6, 1), default=0.0, help="KL has the weight 1 - alpha")
-    add("--lambda", "--lam", dest="lam", type=amount, default=300.0, help="MMD has the weight alpha + lambda - 1")
-    add("--latent", type=size, default=16, help="dimensions of the latent")
-    add("--kernel", choices=["imq", "rbf", "wide-rbf"], default="imq", help="of MMD; imq: inverse multiquadratics")
-    add("--biased-mmd", action="store_true", help="count each latent's kernel with itself too")
-    add("--likelihood", choices=["gaussian", "bernoulli", "logistic", "mse"], default="gaussian", help="of a pixel")
-    add("--decoder", choices=["conv", "pixelcnn"], default="conv", help="pixelcnn also sees the earlier pixels")
-    add("--width", type=size, default=16, help="channels of the first stage")
-    add("--depth", type=few, default=0, help="residual blocks at the lowest resolution, each way")
-    add("--posterior-samples", type=size, default=1, help="draws that a training image is reconstructed from")
-    add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
-    add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 1000, or fewer to suit --patience")
-    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-    add("--importance-samples", type=count, default=10, help="draws an image for log_likelihood; papers use 1000")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--sample", type=count, metavar="N", help="write N images, drawn by --seed from the prior")
-    add("--embed", metavar="PATH", help="write the posterior means of an image, a folder or an array file to a .npz")
-    add("--reconstruct", metavar="PATH", help="decode those means")
-    uses.add_argument("--fitted", action="store_true", help="--sample from a Gaussian fitted to the training latents")
-    uses.add_argument("--to", metavar="PATH", help="where to write; None: samples, embeddings.npz or reconstructions")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "sample", "embed", "reconstruct"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Chooses the settings that depend on it: `args` does not change after this."""
-    if args.batch_size < max(2, WORLD):
-        raise UserError(f"--batch-size must be at least {max(2, WORLD)}: an image a process, and two for MMD")
-    if args.alpha + args.lam < 1 - 1e-9:
-        raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
-    data = open_data(args, device)  # sets args.channels and args.image_size
-    args.steps = run_length(args, len(data["train"]))
-    if args.eval_every is None:
-        args.eval_every = min(1000, math.ceil(args.steps / 20)) if args.patience else 1000
-    if args.patience and "val" not in data:
-        raise UserError("--patience needs a val split: raise --val-fraction")
-    return data
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> VAE:

@@ -11,7 +11,7 @@ of class folders or a .npz gives the large images themselves.
     python train_saccade.py --checkpoint runs/train_saccade/last.pt --predict runs/train_saccade/scene.png
 
 Shapes: B images, C channels, H x W pixels from 0 to 1, T fixations, N windows, K classes. Places are (row, column).
-The method ends with `train`. After it come the optimiser, the uses, the scenes, the labels, the flags and the data.
+The method ends with `train`. After it come the optimiser, the uses, the scenes, the labels and the data.
 """
 
 import contextlib
@@ -48,6 +48,117 @@ ON_TARGET = 0.375  # a fixation this near a target's centre, in windows' sides, 
 STEPS = 1500  # the default length, unless EPOCHS are over sooner
 EPOCHS = 150
 PHOTO_SIZE = 256  # the default --image-size where images are large or of mixed sizes
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: 4 windows for scenes, else the data's own up to 128, or {PHOTO_SIZE}")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--lr", type=amount, default=5e-3, help="peak learning rate")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
+    add("--weight-decay", type=amount, default=0.05, help="of matrices")
+    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--optimizer", choices=["muon", "adamw"], default="muon", help="with adamw, learning starts much later")
+    add("--model", choices=["saccade", "prior", "proxy", "full"], default="saccade", help="prior: crops, no locator")
+    add("--scenes", action=BooleanOptionalAction, help="the images are items of scenes; None: for named sets")
+    add("--objects", type=number(int, 1, 4), default=1, help="targets among the four items of a scene")
+    add("--fixations", type=number(int, 1, 64), help="crops an image; None: --objects for scenes, else 4")
+    add("--window", type=size, default=32, help="side of a crop")
+    add("--shrink", type=size, default=8, help="side of the block of pixels that a pixel of the proxy averages")
+    add("--width", type=size, default=16, help="channels of the first layers")
+    add("--prior", type=number(float, 0, 50), help="logit of the brightest window; None: 20 for scenes, else 0 (flat)")
+    add("--beta", type=amount, default=0.01, help="weight of the KL from the prior")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
+    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--predict", metavar="PATH", help="print the class and fixations of an image, a folder or an array file")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "predict"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+    """The data. Chooses each setting that was left as None to suit it: `args` does not change after this."""
+    if args.batch_size < max(2, WORLD):
+        raise UserError(f"--batch-size must be at least {max(2, WORLD)}: two to compare, and one a process")
+    if args.window % args.shrink:
+        raise UserError(f"--window {args.window} must be a multiple of --shrink {args.shrink}")
+    if args.scenes is None:
+        args.scenes = isinstance(args.data, str)  # a name, not a path
+    if args.scenes:
+        args.image_size = args.image_size or 4 * args.window
+        if args.shrink == 1:
+            raise UserError("scenes hide their items from the proxy, which would leave nothing: raise --shrink")
+    elif args.objects > 1:
+        raise UserError("these images have one label each: leave out --objects, or make them items with --scenes")
+    data = open_labelled(args, device)  # sets args.channels and args.image_size
+    args.classes = getattr(args, "classes", class_names(data))
+    args.steps = run_length(args, len(data["train"]))
+    args.fixations = args.fixations or (args.objects if args.scenes else 4)
+    if args.prior is None:
+        args.prior = 20.0 if args.scenes else 0.0
+    if args.model == "prior" and not args.prior:
+        raise UserError("--model prior looks where the prior is highest, and this one is flat: give a --prior above 0")
+    check_classes(data, args)
+    if len(args.classes) < 2:
+        raise UserError(f"{args.data} has the single class {args.classes[0]}: a classifier needs at least two")
+    if min(image_shape(args)[1:]) < args.window:
+        raise UserError(f"the images are smaller than --window {args.window}: raise --image-size, or give --scenes")
+    return data
+
 
 # ---- Model ----
 
@@ -694,115 +805,7 @@ def open_labelled(args: Namespace, device: torch.device) -> "Splits":
     return drop_unlabelled_test(data)
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: 4 windows for scenes, else the data's own up to 128, or {PHOTO_SIZE}")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, default=5e-3, help="peak learning rate")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
-    add("--weight-decay", type=amount, default=0.05, help="of matrices")
-    add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--optimizer", choices=["muon", "adamw"], default="muon", help="with adamw, learning starts much later")
-    add("--model", choices=["saccade", "prior", "proxy", "full"], default="saccade", help="prior: crops, no locator")
-    add("--scenes", action=BooleanOptionalAction, help="the images are items of scenes; None: for named sets")
-    add("--objects", type=number(int, 1, 4), default=1, help="targets among the four items of a scene")
-    add("--fixations", type=number(int, 1, 64), help="crops an image; None: --objects for scenes, else 4")
-    add("--window", type=size, default=32, help="side of a crop")
-    add("--shrink", type=size, default=8, help="side of the block of pixels that a pixel of the proxy averages")
-    add("--width", type=size, default=16, help="channels of the first layers")
-    add("--prior", type=number(float, 0, 50), help="logit of the brightest window; None: 20 for scenes, else 0 (flat)")
-    add("--beta", type=amount, default=0.01, help="weight of the KL from the prior")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
-    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--predict", metavar="PATH", help="print the class and fixations of an image, a folder or an array file")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "predict"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
-    """The data. Chooses each setting that was left as None to suit it: `args` does not change after this."""
-    if args.batch_size < max(2, WORLD):
-        raise UserError(f"--batch-size must be at least {max(2, WORLD)}: two to compare, and one a process")
-    if args.window % args.shrink:
-        raise UserError(f"--window {args.window} must be a multiple of --shrink {args.shrink}")
-    if args.scenes is None:
-        args.scenes = isinstance(args.data, str)  # a name, not a path
-    if args.scenes:
-        args.image_size = args.image_size or 4 * args.window
-        if args.shrink == 1:
-            raise UserError("scenes hide their items from the proxy, which would leave nothing: raise --shrink")
-    elif args.objects > 1:
-        raise UserError("these images have one label each: leave out --objects, or make them items with --scenes")
-    data = open_labelled(args, device)  # sets args.channels and args.image_size
-    args.classes = getattr(args, "classes", class_names(data))
-    args.steps = run_length(args, len(data["train"]))
-    args.fixations = args.fixations or (args.objects if args.scenes else 4)
-    if args.prior is None:
-        args.prior = 20.0 if args.scenes else 0.0
-    if args.model == "prior" and not args.prior:
-        raise UserError("--model prior looks where the prior is highest, and this one is flat: give a --prior above 0")
-    check_classes(data, args)
-    if len(args.classes) < 2:
-        raise UserError(f"{args.data} has the single class {args.classes[0]}: a classifier needs at least two")
-    if min(image_shape(args)[1:]) < args.window:
-        raise UserError(f"the images are smaller than --window {args.window}: raise --image-size, or give --scenes")
-    return data
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Saccader:

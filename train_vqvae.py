@@ -13,7 +13,7 @@ the likelihood is a Gaussian with a learned scale. --data takes a named set, a f
     python train_vqvae.py --checkpoint runs/train_vqvae/last.pt --encode photos --to codes.npz
 
 Shapes: B images, C channels, H x W pixels, h x w grid positions, N vectors of width D, K codes. Pixels are 0 to 1.
-The method ends with `train`. After it come the options, the uses, the flags and the data.
+The method ends with `train`. After it come the options, the uses and the data.
 """
 
 import contextlib
@@ -57,6 +57,123 @@ EPOCHS = 150
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes
 FIXED_PATCHES = 16  # that evaluation cuts from each image under --patch
 TILE = 64  # large pictures are worked on in strips of this many rows of codes
+
+# ---- Flags and settings ----
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    summary = __doc__.split("\n\n")[0]
+    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    count = number(int, 1)
+    whole = number(int, 0)
+    size = number(int, 1, 2**16)
+    few = number(int, 0, 256)
+    amount = number(float, 0, 1e9)
+
+    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
+    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
+    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
+    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add("--patch", type=number(int, 0, 2**16), default=0, help="side of patches at full resolution; 0: scale images")
+    add("--patches-per-image", type=size, help="cut each time that one is decoded; None: by its size, at least 8")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
+    add("--batch-size", type=size, default=64, help="samples per update over all processes")
+    add("--lr", type=amount, default=4e-3, help="peak learning rate")
+    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
+    add("--weight-decay", type=amount, default=0.01, help="of convolution weights")
+    add("--clip", type=amount, default=1.0, help="largest gradient norm; 0 for no clipping")
+    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--init", metavar="FILE", help="start a new run from these weights")
+    add("--width", type=size, default=64, help="channels of the encoder and the decoder")
+    add("--depth", type=few, default=2, help="residual blocks in the decoder; the encoder has half as many")
+    add("--downsample", type=size, default=4, help="side of the square of pixels that one code stands for")
+    add("--codes", type=number(int, 2, 2**24), default=512, help="size of the codebook")
+    add("--code-width", type=size, default=8, help="dimensions of a code")
+    add("--codebook", choices=["ema", "gradient"], default="ema", help="how the codebook learns")
+    add("--beta", type=amount, default=0.5, help="weight of the commitment loss")
+    add("--noise", type=amount, default=0.0, help="std of Gaussian noise on the input, which is then clipped to 0..1")
+    add("--targets", type=Path, metavar="PATH", help="clean images, named and laid out like those of --data")
+    add("--freeze", action="store_true", help="train the decoder's last layer alone, so that --init keeps its codes")
+    add("--swa", type=whole, default=0, metavar="STEP", help="the result is the mean weights from this step; 0: don't")
+    add("--swa-lr", type=amount, default=1e-3, help="the constant learning rate while they are averaged")
+    add("--swa-anneal", type=count, default=100, metavar="STEPS", help="over which the rate moves to --swa-lr")
+    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
+
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--epochs", type=count, help="length in passes over the data")
+    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
+    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
+    add("--download", action="store_true", help="fetch a named set that is missing")
+    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=whole, default=1000, help="steps between evaluations; 0: only at the end")
+    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
+    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
+    add("--shard", choices=["none", "zero", "fsdp"], default="none", help="zero: the optimiser; fsdp: the weights too")
+    add("--offload", action="store_true", help="with --shard fsdp, keep and update the slices in main memory")
+
+    uses = parser.add_argument_group("using a trained model")
+    add = uses.add_mutually_exclusive_group().add_argument
+    add("--eval", action="store_true", help="print the metrics on test, or else on val")
+    add("--encode", metavar="PATH", help="write the codes of an image, a folder or an array file to a .npz")
+    add("--decode", metavar="CODES", help="write the pictures of such a .npz")
+    add("--reconstruct", metavar="PATH", help="encode and decode")
+    uses.add_argument("--native", action=BooleanOptionalAction, help="keep each image's size; None: if it had --patch")
+    uses.add_argument("--to", metavar="PATH", help="where to write; None: codes.npz, or the folder reconstructions")
+    return common.settle(parser, argv, experiment, __file__, ["eval", "encode", "decode", "reconstruct"])
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
+
+
+def run_length(args: Namespace, count: int) -> int:
+    """The number of steps, for `count` training images."""
+    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
+    return args.steps or (steps if args.epochs else min(steps, STEPS))
+
+
+def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", "Splits"]:
+    """The inputs and their targets. Chooses the settings that depend on them: `args` does not change after this."""
+    if args.batch_size < WORLD * args.accumulate:
+        raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
+    if args.freeze and not args.init:
+        raise UserError("--freeze keeps the encoder of --init as it is: give --init")
+    if args.offload and args.shard != "fsdp":
+        raise UserError("--offload moves the slices of FSDP: add --shard fsdp")
+    if args.shard == "fsdp" and args.precision == "fp16":
+        raise UserError("the loss scaler of --precision fp16 does not work with --shard fsdp: use bf16")
+    if args.patches_per_image and not args.patch:
+        raise UserError("--patches-per-image is for a run on patches: add --patch")
+    if args.patch and args.image_size not in (None, args.patch):
+        raise UserError(f"--patch {args.patch} is not the run's --image-size {args.image_size}: change or drop one")
+    args.image_size = args.patch or args.image_size
+    data = open_data(args, device)  # sets args.channels and args.image_size
+    if args.patch and not args.patches_per_image:
+        args.patches_per_image = patches_per_image(data["train"], args.patch)
+    args.steps = run_length(args, len(data["train"]) * (args.patches_per_image or 1))
+    if args.swa > args.steps:
+        raise UserError(f"--swa {args.swa} starts after the last step, {args.steps}: lower it, or raise --steps")
+    return data, open_targets(args, data, device)
+
 
 # ---- Model ----
 
@@ -951,121 +1068,7 @@ def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor
     return quantizer.learn(assigned[..., :-1], assigned[..., -1], count, optimizer)
 
 
-# ---- Flags and settings ----
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
-    count = number(int, 1)
-    whole = number(int, 0)
-    size = number(int, 1, 2**16)
-    few = number(int, 0, 256)
-    amount = number(float, 0, 1e9)
-
-    add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
-    add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
-    add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
-    add("--patch", type=number(int, 0, 2**16), default=0, help="side of patches at full resolution; 0: scale images")
-    add("--patches-per-image", type=size, help="cut each time that one is decoded; None: by its size, at least 8")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
-    add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, default=4e-3, help="peak learning rate")
-    add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of the run")
-    add("--weight-decay", type=amount, default=0.01, help="of convolution weights")
-    add("--clip", type=amount, default=1.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
-    add("--init", metavar="FILE", help="start a new run from these weights")
-    add("--width", type=size, default=64, help="channels of the encoder and the decoder")
-    add("--depth", type=few, default=2, help="residual blocks in the decoder; the encoder has half as many")
-    add("--downsample", type=size, default=4, help="side of the square of pixels that one code stands for")
-    add("--codes", type=number(int, 2, 2**24), default=512, help="size of the codebook")
-    add("--code-width", type=size, default=8, help="dimensions of a code")
-    add("--codebook", choices=["ema", "gradient"], default="ema", help="how the codebook learns")
-    add("--beta", type=amount, default=0.5, help="weight of the commitment loss")
-    add("--noise", type=amount, default=0.0, help="std of Gaussian noise on the input, which is then clipped to 0..1")
-    add("--targets", type=Path, metavar="PATH", help="clean images, named and laid out like those of --data")
-    add("--freeze", action="store_true", help="train the decoder's last layer alone, so that --init keeps its codes")
-    add("--swa", type=whole, default=0, metavar="STEP", help="the result is the mean weights from this step; 0: don't")
-    add("--swa-lr", type=amount, default=1e-3, help="the constant learning rate while they are averaged")
-    add("--swa-anneal", type=count, default=100, metavar="STEPS", help="over which the rate moves to --swa-lr")
-    experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
-
-    add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
-    add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
-    add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
-    add("--download", action="store_true", help="fetch a named set that is missing")
-    add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=1000, help="steps between evaluations; 0: only at the end")
-    add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
-    add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
-    add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
-    add("--shard", choices=["none", "zero", "fsdp"], default="none", help="zero: the optimiser; fsdp: the weights too")
-    add("--offload", action="store_true", help="with --shard fsdp, keep and update the slices in main memory")
-
-    uses = parser.add_argument_group("using a trained model")
-    add = uses.add_mutually_exclusive_group().add_argument
-    add("--eval", action="store_true", help="print the metrics on test, or else on val")
-    add("--encode", metavar="PATH", help="write the codes of an image, a folder or an array file to a .npz")
-    add("--decode", metavar="CODES", help="write the pictures of such a .npz")
-    add("--reconstruct", metavar="PATH", help="encode and decode")
-    uses.add_argument("--native", action=BooleanOptionalAction, help="keep each image's size; None: if it had --patch")
-    uses.add_argument("--to", metavar="PATH", help="where to write; None: codes.npz, or the folder reconstructions")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "encode", "decode", "reconstruct"])
-
-
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
-
-
-def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", "Splits"]:
-    """The inputs and their targets. Chooses the settings that depend on them: `args` does not change after this."""
-    if args.batch_size < WORLD * args.accumulate:
-        raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
-    if args.freeze and not args.init:
-        raise UserError("--freeze keeps the encoder of --init as it is: give --init")
-    if args.offload and args.shard != "fsdp":
-        raise UserError("--offload moves the slices of FSDP: add --shard fsdp")
-    if args.shard == "fsdp" and args.precision == "fp16":
-        raise UserError("the loss scaler of --precision fp16 does not work with --shard fsdp: use bf16")
-    if args.patches_per_image and not args.patch:
-        raise UserError("--patches-per-image is for a run on patches: add --patch")
-    if args.patch and args.image_size not in (None, args.patch):
-        raise UserError(f"--patch {args.patch} is not the run's --image-size {args.image_size}: change or drop one")
-    args.image_size = args.patch or args.image_size
-    data = open_data(args, device)  # sets args.channels and args.image_size
-    if args.patch and not args.patches_per_image:
-        args.patches_per_image = patches_per_image(data["train"], args.patch)
-    args.steps = run_length(args, len(data["train"]) * (args.patches_per_image or 1))
-    if args.swa > args.steps:
-        raise UserError(f"--swa {args.swa} starts after the last step, {args.steps}: lower it, or raise --steps")
-    return data, open_targets(args, data, device)
+# ---- Entry points ----
 
 
 def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> VQVAE:
