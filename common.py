@@ -584,15 +584,9 @@ def _default_folder(script: str, args: Namespace, experiment: dict[str, Any]) ->
     is_unique = name == spelled and name.count("=") == len(changed)
     if len(name.encode()) >= 160:
         name = f"{name[:50]}-{hash32(name):08x}"
-    folder = Path("runs", name)
-    config = _read_config(folder)  # of a run from before such names had a hash
-    begun = config and all(
-        config["args"].get(key) == value or str(changed[key]) in config["command"]
-        for key, value in _plain(changed).items()
-    )
-    if is_unique or begun:
-        return folder
-    return Path(f"{folder}-{hash32(spelled, list(changed)):08x}")
+    if is_unique:
+        return Path("runs", name)
+    return Path("runs", f"{name}-{hash32(spelled, list(changed)):08x}")
 
 
 def _launch() -> str:
@@ -602,7 +596,7 @@ def _launch() -> str:
 
 def _starts_fresh(args: Namespace, folder: Path) -> bool:
     """Whether --fresh is to act: once for a launch."""
-    if not getattr(args, "fresh", False):
+    if not args.fresh:
         return False
     for flag in ("checkpoint", "init"):
         file = getattr(args, flag)
@@ -696,9 +690,8 @@ class RunFolder:
             judged = [numbers for split, numbers in ids.items() if split not in ("train", "test")]
             self.judged = torch.cat([ids["train"][:0], *judged])
             self.state["trained"] = ids["train"][~torch.isin(ids["train"], self.judged)]
-        init = getattr(args, "init", None)
-        if init and os.path.isfile(init):
-            self.state["init"] = zlib.crc32(Path(init).read_bytes())
+        if args.init and os.path.isfile(args.init):
+            self.state["init"] = zlib.crc32(Path(args.init).read_bytes())
 
     def resume(self, **parts: Any) -> None:
         """Lock the folder, and restore `step` and `parts` (model=..., optimizer=...) if it holds a run."""
@@ -747,7 +740,7 @@ class RunFolder:
             name = "config.json" if "config.json" in names else "metrics.jsonl"
             raise UserError(f"{self.folder / name} belongs to another program: give another --out")
         kept = [name for name in names if name.endswith(".pt")]
-        if getattr(self.args, "fresh", False):
+        if self.args.fresh:
             self._move_aside([name for name in names if name in kept or name not in self.foreign])
             return
         origin = self.args.checkpoint
@@ -1013,50 +1006,3 @@ def _peak_memory() -> int:
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-# ---- For forks of the first release ----
-
-
-class Run(RunFolder):
-    """A run folder that also decides when to log, save, evaluate and stop. No script here uses it."""
-
-    def __init__(self, args: Namespace, data: int, best: str | None, **parts: Any) -> None:
-        super().__init__(args, data, best)
-        self.resume(**parts)
-
-    def stretches(self) -> Iterator[range]:
-        """The steps that are left, cut at the evaluations. The first is empty if the run stopped in an evaluation."""
-        every = self.args.eval_every or self.args.steps
-        while self.state["evaluated"] < self.args.steps:
-            first = self.step + 1 if self.evaluated else self.step
-            end = min(math.ceil(first / every) * every, self.args.steps)
-            if end > self.step:
-                self.begin_step(self.step)
-            yield range(self.step + 1, end + 1)
-            self.state["evaluated"] = end
-
-    def end_step(self, step: int, lr: float, **means: Tensor | float) -> None:
-        """Record a step's means over this rank's samples. Logs and saves when due, and stops after a signal."""
-        args = self.args
-        self.step = step
-        self.means.add(len(range(RANK, args.batch_size, WORLD)), **means)
-        stopping = stop_requested()
-        due = self.due
-        if due(args.log_every):
-            self.log_train(lr)
-        if args.keep_every and step % args.keep_every == 0:
-            self.save(f"step_{step:07d}.pt")
-        if stopping or due(args.save_every) or due(args.eval_every) or due(args.keep_every):
-            self.save("last.pt")
-        if stopping:
-            exit_stopped(step)
-        if due(args.eval_every):
-            self.allow_stop()
-
-    def log(self, split: str, metrics: dict[str, float]) -> None:
-        """Write a val or test row, and best.pt if this val row is the best so far."""
-        if split != "val":
-            self.log_row(split, metrics)
-        elif self.log_val(metrics):
-            self.save("best.pt")

@@ -345,7 +345,7 @@ def augment(images: Tensor, labels: Tensor, least_area: float, args: Namespace) 
 
 
 @torch.no_grad()
-def classify(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor, Tensor]:
+def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor, Tensor]:
     """The metrics, and for each image the predicted class and its probability."""
     model.eval()
     for buffer in model.buffers():
@@ -380,15 +380,10 @@ def class_accuracies(labels: Tensor, predicted: Tensor) -> Tensor:
     return labels.bincount((predicted == labels).double()) / labels.bincount()
 
 
-def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict[str, float], Tensor]:
-    """The metrics, and the class predicted for each image."""
-    return classify(model, images, args)[:2]
-
-
 def validate(model: Classifier, data: "Splits", run: common.RunFolder) -> None:
     """Log a val row, and keep the best weights."""
     if "val" in data:
-        metrics, _ = evaluate(model, data["val"], run.args)
+        metrics, _, _ = evaluate(model, data["val"], run.args)
         is_best = run.log_val(metrics)
         if is_best:
             run.save("best.pt")
@@ -408,7 +403,7 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
         small = small_encoder(args.width).eval()
         return small, small(blank).shape[1]
     try:
-        encoder = torchvision_encoder(args.model, height, args.small_stem, getattr(args, "pretrained", False)).eval()
+        encoder = torchvision_encoder(args.model, height, args.small_stem, args.pretrained).eval()
         return encoder, encoder(blank).shape[1]
     except (RuntimeError, AssertionError):
         raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
@@ -542,7 +537,7 @@ def train(args: Namespace, device: torch.device) -> None:
         model.load_state_dict(best["model"])
     split = scored_split(data)
     if split != "train":
-        metrics, predicted, probabilities = classify(model, data[split], args)
+        metrics, predicted, probabilities = evaluate(model, data[split], args)
         if split == "test":
             run.log_row("test", metrics)
         rows, pictures = review(data[split], predicted, probabilities, args)
@@ -917,10 +912,9 @@ def predict(model: Classifier, path: Path, args: Namespace) -> None:
     device = next(model.parameters()).device
     images = open_inputs(path, args)
     names = iter(images.names)
-    top = getattr(args, "top", None)
 
     def likeliest(pixels: Tensor) -> list:
-        best = model(pixels / 255).softmax(1).topk(min(top or 1, len(args.classes)))
+        best = model(pixels / 255).softmax(1).topk(min(args.top or 1, len(args.classes)))
         return list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
 
     for batch in map_batches(likeliest, images, args.workers, device):
@@ -928,7 +922,7 @@ def predict(model: Classifier, path: Path, args: Namespace) -> None:
             pairs = zip(labels, chances, strict=True)
             guesses = [{"label": args.classes[label], "probability": chance} for label, chance in pairs]
             row = {"file": next(names), **guesses[0]}
-            if top:
+            if args.top:
                 row["top"] = guesses
             common.print_row(**row)
 
@@ -1169,7 +1163,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.eval:
             data = open_classes(args, device, PHOTO_SIZE)
             split = scored_split(data)
-            metrics, predicted, probabilities = classify(model, data[split], args)
+            metrics, predicted, probabilities = evaluate(model, data[split], args)
             rows, pictures = review(data[split], predicted, probabilities, args)
             if args.to and RANK == 0:
                 export_review(Path(args.to), args.use, rows, pictures)
@@ -1526,7 +1520,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
-        images.pixel_range = getattr(args, "pixel_range", None)
+        images.pixel_range = args.pixel_range
     return splits
 
 
@@ -1545,7 +1539,7 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or getattr(args, "eval", False):
+    if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
@@ -1577,7 +1571,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     for split, images in splits.items():
         images.shape = shape
         decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
+        batches = own_batches(images) if is_small or args.check_data else []
         for done, batch in enumerate(batches, 1):
             try:
                 pixels = images[batch]
@@ -1663,7 +1657,7 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)

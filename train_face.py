@@ -667,12 +667,11 @@ def build_backbone_optimizer(model: Backbone, args: Namespace) -> torch.optim.Op
     return torch.optim.AdamW(groups, args.lr, fused=True)
 
 
-def build_head(
-    counts: Tensor, args: Namespace, device: torch.device, weight_decay: float = 5e-4
-) -> tuple[Head, torch.optim.SGD]:
+def build_head(counts: Tensor, args: Namespace, device: torch.device) -> tuple[Head, torch.optim.SGD]:
     head = ShardedHead(counts, args) if args.partial_fc else Head(counts, args)
     head.to(device)
-    optimizer = torch.optim.SGD(decay_groups(head.parameters(), weight_decay), args.head_lr, momentum=0.9)
+    groups = decay_groups(head.parameters(), args.head_weight_decay)
+    optimizer = torch.optim.SGD(groups, args.head_lr, momentum=0.9)
     if isinstance(head, ShardedHead):
         head.attach(optimizer)
     return head, optimizer
@@ -695,7 +694,7 @@ def train(args: Namespace, device: torch.device) -> None:
     counts = labels.bincount(minlength=len(args.classes))  # of each person's images
     labels = labels.to(device)
     model = build_model(args, device)
-    head, head_optimizer = build_head(counts, args, device, args.head_weight_decay)
+    head, head_optimizer = build_head(counts, args, device)
     ddp_model = distribute(model, args, device)
     optimizer = build_backbone_optimizer(model, args)
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
@@ -1039,7 +1038,7 @@ def identify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> No
             common.print_row(file=next(files_left), name=people[row], similarity=similarity, known=known)
 
 
-def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
+def write_arrays(file: Path, source: Path, use: str, **arrays: Any) -> None:
     """A .npz file, which may replace only an earlier one of the same `use`. Rank 0 writes it."""
     if RANK != 0:
         return
@@ -1853,7 +1852,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
-        images.pixel_range = getattr(args, "pixel_range", None)
+        images.pixel_range = args.pixel_range
     return splits
 
 
@@ -1872,7 +1871,7 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or getattr(args, "eval", False):
+    if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
@@ -1904,7 +1903,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     for split, images in splits.items():
         images.shape = shape
         decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
+        batches = own_batches(images) if is_small or args.check_data else []
         for done, batch in enumerate(batches, 1):
             try:
                 pixels = images[batch]
@@ -1990,7 +1989,7 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)

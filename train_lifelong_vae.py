@@ -602,9 +602,7 @@ def use(model: MixedVAE, task: int, args: Namespace) -> None:
     write_pictures(folder, Path(args.checkpoint), names, pictures, args.use)
 
 
-def write_pictures(
-    folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str = "this use"
-) -> None:
+def write_pictures(folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
     if RANK != 0:
         for _ in pictures:  # which the ranks may be making together
@@ -1084,7 +1082,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
-        images.pixel_range = getattr(args, "pixel_range", None)
+        images.pixel_range = args.pixel_range
     return splits
 
 
@@ -1103,7 +1101,7 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or getattr(args, "eval", False):
+    if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
@@ -1135,7 +1133,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     for split, images in splits.items():
         images.shape = shape
         decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
+        batches = own_batches(images) if is_small or args.check_data else []
         for done, batch in enumerate(batches, 1):
             try:
                 pixels = images[batch]
@@ -1221,7 +1219,7 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)

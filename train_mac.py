@@ -558,7 +558,7 @@ def validate(model: Conditionals, data: "Splits", run: common.RunFolder) -> None
 def build_model(args: Namespace, device: torch.device) -> Conditionals:
     common.seed_step(args.seed, 0)
     shape = image_shape(args)
-    if getattr(args, "network", "unet") == "local":  # older checkpoints lack the flag
+    if args.network == "local":
         model: Conditionals = LocalNetwork(shape, args.levels, args.head, args.width, args.depth)
     else:
         model = Predictor(shape, args.levels, args.codes, args.head, args.width, args.depth)
@@ -939,7 +939,7 @@ def use(model: Conditionals, args: Namespace) -> None:
         write_pictures(Path(args.to or stem), source, names, results, args.use)
 
 
-def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
+def write_arrays(file: Path, source: Path, use: str, **arrays: Any) -> None:
     """A .npz file, which may replace only an earlier one of the same `use`. Rank 0 writes it."""
     if RANK != 0:
         return
@@ -953,9 +953,7 @@ def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any)
     common.remark(f"wrote {file}: " + ", ".join(f"{name} {np.shape(arrays[name])}" for name in arrays))
 
 
-def write_pictures(
-    folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str = "this use"
-) -> None:
+def write_pictures(folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
     if RANK != 0:
         for _ in pictures:  # which the ranks may be making together
@@ -1393,7 +1391,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
-        images.pixel_range = getattr(args, "pixel_range", None)
+        images.pixel_range = args.pixel_range
     return splits
 
 
@@ -1412,7 +1410,7 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or getattr(args, "eval", False):
+    if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
@@ -1444,7 +1442,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     for split, images in splits.items():
         images.shape = shape
         decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
+        batches = own_batches(images) if is_small or args.check_data else []
         for done, batch in enumerate(batches, 1):
             try:
                 pixels = images[batch]
@@ -1530,7 +1528,7 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)

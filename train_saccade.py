@@ -222,13 +222,12 @@ class Locator(nn.Module):
     To try another, replace this class. Saccader makes it, and uses only `forward` and `remember`.
     """
 
-    def __init__(self, channels: int, width: int, cells: int, recurrent: bool, feature_width: int = 0) -> None:
+    def __init__(self, channels: int, width: int, cells: int, recurrent: bool, feature_width: int) -> None:
         super().__init__()
         self.look = nn.Conv2d(channels, width, cells + 2, padding=1)
         self.propose = nn.Linear(width, 3, bias=False)
         nn.init.zeros_(self.propose.weight)  # so the posterior starts as the prior
         if recurrent:
-            feature_width = feature_width or 8 * width  # the reader's
             self.memory = nn.GRUCell(feature_width + 2, 4 * width)
             self.attend = nn.Linear(4 * width, width)
 
@@ -440,7 +439,7 @@ def build_model(args: Namespace, device: torch.device) -> Saccader:
 
 def muon_or_adamw(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
     groups = decay_groups(model.parameters(), args.weight_decay)
-    if getattr(args, "optimizer", "muon") == "muon":
+    if args.optimizer == "muon":
         return Muon(groups, args.lr)
     return torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), fused=True)
 
@@ -1183,7 +1182,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
-        images.pixel_range = getattr(args, "pixel_range", None)
+        images.pixel_range = args.pixel_range
     return splits
 
 
@@ -1202,7 +1201,7 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or getattr(args, "eval", False):
+    if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
@@ -1234,7 +1233,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     for split, images in splits.items():
         images.shape = shape
         decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
+        batches = own_batches(images) if is_small or args.check_data else []
         for done, batch in enumerate(batches, 1):
             try:
                 pixels = images[batch]
@@ -1320,7 +1319,7 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)

@@ -386,7 +386,7 @@ def evaluate(model: VQVAE, images: "Images", clean: "Images", args: Namespace) -
     device = model.log_scale.device
     means = common.Means()
     counts = torch.zeros(model.quantizer.size, dtype=torch.long, device=device)  # of each code's uses
-    if getattr(args, "patch", 0):  # older checkpoints lack the flag
+    if args.patch:
         batches = list(common.shard(torch.arange(len(images)))[:, None])  # the patches of one image are a batch
         pairs = Patches(images, clean, args.patch, FIXED_PATCHES).fixed(batches, args.workers, device)
     else:
@@ -519,8 +519,7 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
 def learning_rate(step: int, args: Namespace) -> float:
     """The schedule; but from step --swa on, a cosine to the constant rate at which the weights are averaged."""
     if not args.swa or step <= args.swa:
-        shape = getattr(args, "schedule", "trapezoid")  # older checkpoints lack these flags
-        return args.lr * schedule(step, args.steps, shape, getattr(args, "warmup", None))
+        return args.lr * schedule(step, args.steps, args.schedule, args.warmup)
     excess = learning_rate(args.swa, args) - args.swa_lr
     left = max(1 - (step - args.swa) / args.swa_anneal, 0)
     return args.swa_lr + excess * (1 - math.cos(math.pi * left)) / 2
@@ -786,8 +785,7 @@ def encode(model: VQVAE, path: Path, args: Namespace) -> tuple[np.ndarray, list[
     return torch.cat(list(batches)).numpy(), images.names
 
 
-def read_codes(file: Path, args: Namespace, size: int = 0) -> tuple[np.ndarray, list[str]]:
-    size = size or args.codes
+def read_codes(file: Path, args: Namespace, size: int) -> tuple[np.ndarray, list[str]]:
     arrays = read_arrays(file)
     codes = arrays.get("codes", np.zeros(0))
     h, w = (math.ceil(side / args.downsample) for side in image_shape(args)[1:])
@@ -827,7 +825,7 @@ def write_decoded(model: VQVAE, own: Iterable[tuple], source: Path, names: list[
     write_pictures(Path(args.to or "reconstructions"), source, names, pictures, args.use)
 
 
-def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any) -> None:
+def write_arrays(file: Path, source: Path, use: str, **arrays: Any) -> None:
     """A .npz file, which may replace only an earlier one of the same `use`. Rank 0 writes it."""
     if RANK != 0:
         return
@@ -841,9 +839,7 @@ def write_arrays(file: Path, source: Path, use: str = "this use", **arrays: Any)
     common.remark(f"wrote {file}: " + ", ".join(f"{name} {np.shape(arrays[name])}" for name in arrays))
 
 
-def write_pictures(
-    folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str = "this use"
-) -> None:
+def write_pictures(folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
     if RANK != 0:
         for _ in pictures:  # which the ranks may be making together
@@ -1058,14 +1054,6 @@ def load_pairs(
     first, second = itertools.tee(batches)
     pairs = zip(load(images, first, workers, device), load(clean, second, workers, device), strict=True)
     return ((inputs / 255, targets / 255) for inputs, targets in pairs)
-
-
-# ---- For programs that import an older name ----
-
-
-def update_codebook(quantizer: Quantizer, optimizer: Optimizer, assigned: Tensor, count: int) -> Tensor:
-    """Quantizer.learn, of latents that have their codes as a last column."""
-    return quantizer.learn(assigned[..., :-1], assigned[..., -1], count, optimizer)
 
 
 # ---- Entry points ----
@@ -1449,7 +1437,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
-        images.pixel_range = getattr(args, "pixel_range", None)
+        images.pixel_range = args.pixel_range
     return splits
 
 
@@ -1468,7 +1456,7 @@ def hold_out(images: Images, fraction: float) -> Splits:
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
-    if "channels" not in args or getattr(args, "eval", False):
+    if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
@@ -1500,7 +1488,7 @@ def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
     for split, images in splits.items():
         images.shape = shape
         decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or getattr(args, "check_data", False) else []
+        batches = own_batches(images) if is_small or args.check_data else []
         for done, batch in enumerate(batches, 1):
             try:
                 pixels = images[batch]
@@ -1586,7 +1574,7 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
         images = from_array(pixels, None, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=getattr(args, "pixel_range", None))
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)

@@ -141,7 +141,8 @@ def test_metrics_against_a_loop(group):
         script.Images(pixels, np.arange(301), labels, shape=(3, 4, 4)),
         script.Classifier(nn.Flatten(), 48, 9),
     )
-    metrics, predicted = script.evaluate(model, images, Namespace(classes=list("012345678"), workers=0, tta=True))
+    args = Namespace(classes=list("012345678"), workers=0, tta=True)
+    metrics, predicted, _ = script.evaluate(model, images, args)
     inputs = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     logits, both = model(inputs).detach(), (model(inputs) + model(inputs.flip(3))).detach()
     places = np.array([sorted(row.tolist(), reverse=True).index(row[y]) for row, y in zip(logits, labels, strict=True)])
@@ -179,6 +180,7 @@ FAMILIES = "alexnet convnext_tiny densenet121 efficientnet_b0 googlenet mnasnet0
 )
 def test_every_family_trains_all_its_weights(name, side):
     args = Namespace(model=name, channels=3, image_size=side, small_stem=side <= 64, classes="ab", seed=0, freeze=False)
+    args.pretrained = False
     model = script.build_model(args, torch.device("cpu")).train()
     model(torch.rand(2, 3, side, side)).sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())  # DDP needs that

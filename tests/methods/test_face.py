@@ -152,7 +152,9 @@ def test_sharded_heads_train_as_the_plain_one_on_any_number_of_processes(people,
 
 def test_sampling_keeps_the_batch_and_moves_nobody_else(group):
     settings = {"head": "cosface", "embedding": 4, "scale": 8, "margin": 0.2, "adjust": 0, "batch_size": 6}
-    head, optimizer = face.build_head(torch.ones(20_000), Namespace(**settings, partial_fc=0.001, head_lr=1), CPU)
+    head, optimizer = face.build_head(
+        torch.ones(20_000), Namespace(**settings, partial_fc=0.001, head_lr=1, head_weight_decay=5e-4), CPU
+    )
     samples = set()
     for _ in range(3):
         before, labels, embeddings = head.state_dict(), torch.randint(20_000, [6]), torch.randn(6, 4)

@@ -159,8 +159,10 @@ def test_the_recipe_s_centres_turn_and_shrink_as_insightface_s_do():
     """Theirs start at a deviation of 0.01, with a rate of 0.1 and a decay of 5e-4."""
     args = next(args for args in recipes() if args.head == "arcface")
     face.complete_settings(args)
-    ours, optimizer = face.build_head(torch.ones(10), args, CPU, args.head_weight_decay)
-    theirs, their_optimizer = face.build_head(torch.ones(10), Namespace(**vars(args) | {"head_lr": 0.1}), CPU)
+    ours, optimizer = face.build_head(torch.ones(10), args, CPU)
+    theirs, their_optimizer = face.build_head(
+        torch.ones(10), Namespace(**vars(args) | {"head_lr": 0.1, "head_weight_decay": 5e-4}), CPU
+    )
     ratio = 0.01 * 512**0.5
     theirs.centres.data = ratio * ours.centres.detach()
     start = ours.centres.detach().clone()

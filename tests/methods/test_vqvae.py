@@ -142,7 +142,7 @@ def test_a_revived_gradient_code_forgets_its_momentum():
     quantizer.codebook.sum().backward()
     optimizer.step()
     quantizer.usage[1] = 0
-    assert vq.update_codebook(quantizer, optimizer, torch.tensor([3.0, 0.0]).view(1, 1, 1, 2), 1).tolist() == [0, 1]
+    assert quantizer.learn(torch.full((1, 1, 1, 1), 3.0), torch.zeros(1, 1, 1), 1, optimizer).tolist() == [0, 1]
     assert quantizer.codebook.flatten().tolist() == [0, 3]
     assert optimizer.state[quantizer.codebook]["exp_avg"].flatten().tolist() == [pytest.approx(0.1), 0]
 
@@ -166,7 +166,7 @@ def test_any_size_works(height, width, stride):
 def test_evaluation_pools_the_whole_set_and_warns_of_collapse(group, capsys):
     pixels = class_images(300, 0, 8)[0][..., :1]  # two batches
     images = vq.Images(pixels, np.arange(300), shape=(1, 8, 8))
-    args, model = SimpleNamespace(codes=16, noise=0, workers=0), small_model()
+    args, model = SimpleNamespace(codes=16, noise=0, workers=0, patch=0), small_model()
     targets = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     model.quantizer.initialize(model.encode(targets)[0].flatten(0, 2))
     codes = model.encode(targets)[1]

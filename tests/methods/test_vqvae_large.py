@@ -88,7 +88,7 @@ def test_the_mean_of_a_revived_code_starts_anew():
 
 
 def test_the_swa_rate_follows_torchs_scheduler():
-    args = Namespace(lr=0.1, steps=100, swa=30, swa_lr=0.02, swa_anneal=10)
+    args = Namespace(lr=0.1, steps=100, swa=30, swa_lr=0.02, swa_anneal=10, schedule="trapezoid", warmup=None)
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     scheduler = torch.optim.swa_utils.SWALR(optimizer, 0.02, anneal_epochs=10)
     for step in range(30, 101):

@@ -3,13 +3,13 @@
 import json
 import math
 import random
-from argparse import Namespace
 
 import pytest
 import torch
 from support.launch import checkpoint
 
 import common
+import train_vqvae
 
 
 def test_every_epoch_has_each_sample_once_on_any_number_of_ranks(monkeypatch):
@@ -58,13 +58,13 @@ def test_auto_takes_bf16_only_where_it_is_native(flags, expected, monkeypatch):
 
 @pytest.mark.parametrize(("best", "step", "stale"), [("-loss", 2, 2), ("loss", 1, 3), ("absent", None, 4)])
 def test_best_follows_val_alone(best, step, stale, group, tmp_path):
-    settings = {"steps": 4, "batch_size": 1, "log_every": 0, "eval_every": 1, "save_every": 0, "keep_every": 0}
-    args = Namespace(out=str(tmp_path), script="x", checkpoint=None, precision="fp32", **settings)
-    run = common.Run(args, 0, best, model=torch.nn.Linear(1, 1))
-    for (now,), loss in zip(run.stretches(), [1.0, 0.8, 0.9, 0.85], strict=True):
-        run.end_step(now, 0.1, loss=torch.tensor(1.0))
-        run.log("val", {"loss": loss})
-    run.log("test", {"loss": 0.0})
+    run = common.RunFolder(train_vqvae.parse_args(f"--steps 4 --out {tmp_path}".split()), 0, best)
+    run.resume(model=torch.nn.Linear(1, 1))
+    for now, loss in enumerate([1.0, 0.8, 0.9, 0.85], 1):
+        run.begin_step(now)
+        if run.log_val({"loss": loss}):
+            run.save("best.pt")
+    run.log_row("test", {"loss": 0.0})
     run.finish("")
     assert run.state["stale"] == stale
     assert (checkpoint(tmp_path, "best.pt")["step"] if (tmp_path / "best.pt").exists() else None) == step

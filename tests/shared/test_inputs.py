@@ -27,6 +27,7 @@ RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
 def settings(data, **changes):
     defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
+    defaults |= {"pixel_range": None, "check_data": False}
     return Namespace(**defaults | changes)
 
 
@@ -196,7 +197,7 @@ def test_deep_images_need_their_range(low, high, dtype, tmp_path):
     with pytest.raises(UserError, match="--pixel-range"):
         open_data(tmp_path)
     with pytest.raises(UserError, match="--pixel-range"):
-        script.open_inputs(tmp_path, Namespace(channels=1, image_size=16))[torch.arange(1)]
+        script.open_inputs(tmp_path, settings(None, channels=1, image_size=16))[torch.arange(1)]
     assert open_data(tmp_path, pixel_range=[low, high])["train"].held.flatten().tolist() == list(range(256))
     with pytest.raises(UserError, match="larger"):
         open_data(tmp_path, pixel_range=[high, low])
@@ -244,7 +245,7 @@ def test_labels_are_refused_only_where_they_are_needed(tmp_path):
 def test_one_colour_image_is_not_taken_for_many_grey_ones(tmp_path):
     np.save(tmp_path / "a.npy", PATTERN)
     with pytest.raises(UserError, match=r"\(32, 48, 3\) of a single image"):
-        script.open_inputs(tmp_path / "a.npy", Namespace(channels=3, image_size=8))
+        script.open_inputs(tmp_path / "a.npy", settings(None, channels=3, image_size=8))
 
 
 def test_test_alone_can_be_scored_but_not_trained_on(tmp_path):
@@ -258,7 +259,7 @@ def test_test_alone_can_be_scored_but_not_trained_on(tmp_path):
 
 def test_workers_share_a_mapped_array_whatever_the_start_method(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", class_images(4, 0)[0])
-    images = script.open_inputs(tmp_path / "a.npy", Namespace(channels=3, image_size=16))
+    images = script.open_inputs(tmp_path / "a.npy", settings(None, channels=3, image_size=16))
     monkeypatch.setattr(
         multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
     )

@@ -60,10 +60,11 @@ def test_an_edit_reaches_every_copy_and_nothing_else(tmp_path):
 
 
 @pytest.mark.parametrize("script", OURS)
-def test_the_experiment_ends_with_main_and_has_its_own_loop(script):
+def test_the_experiment_starts_with_its_flags_and_ends_with_main(script):
     experiment = (ROOT / script).read_text().split(APPENDIX)[0]
     assert ast.parse(experiment).body[-1].name == "main"
-    assert not re.search(r"common\.Run\b", experiment)
+    functions = [node.name for node in ast.parse(experiment).body if hasattr(node, "name")]
+    assert functions[0] == "parse_args"
 
 
 @pytest.mark.parametrize("script", OURS)

@@ -6,9 +6,9 @@ import shlex
 from support.launch import ROOT
 
 
-def documented_commands(script, launcher="python|torchrun"):
+def documented_commands(script, launcher="python|torchrun", root=ROOT):
     """The flags of each command that runs the script."""
-    files = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("train_*.py"))]
+    files = [root / "README.md", *sorted(root.glob("docs/*.md")), *sorted(root.glob("train_*.py"))]
     text = "\n".join(file.read_text() for file in files).replace("\\\n", " ")
     return [shlex.split(flags) for flags in re.findall(rf"(?:{launcher})(?: +--\S+)* +{script}\.py([^\n`|#&]*)", text)]
 
