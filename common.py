@@ -1,5 +1,6 @@
 """What the scripts share: process setup, metric averaging and logging, and the run folder with its checkpoints."""
 
+import ast
 import contextlib
 import copy
 import errno
@@ -45,8 +46,12 @@ RANK = int(os.getenv("RANK", 0))
 WORLD = int(os.getenv("WORLD_SIZE", 1))
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# Settings that a checkpoint does not hand on.
+PER_CALL = ("out", "steps", "epochs", "precision", "compile", "download", "shard", "offload", "check_data", "exact")
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "teacher", "student")
-RUN_FILES = re.compile(r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out\..*|.*\.png")
+RUN_FILES = re.compile(
+    r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out.*|.*\.(png|py)"
+)
 _stop = Namespace(signal=0, deferred=False)  # the signal that came, and whether it must wait for a save
 _groups: dict[str, Any] = {}  # besides the default process group
 _awaited: list = []  # the workers of the loader that this rank is waiting for
@@ -119,6 +124,11 @@ def _lines(error: Exception) -> list[str]:
 
 def _join_group() -> torch.device:
     local_world = int(os.getenv("LOCAL_WORLD_SIZE", 1))
+    is_launched = {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    if RANK >= WORLD or (WORLD > 1 and not is_launched):
+        raise UserError("RANK or WORLD_SIZE is set, but not by torchrun: unset both, or start the script with torchrun")
+    if int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) > WORLD:
+        raise UserError("srun started tasks that would each work alone: let it start one torchrun on each node")
     gpus = torch.cuda.device_count()
     if 0 < gpus < local_world:
         raise UserError(f"{local_world} processes but {gpus} GPUs on this node: use --nproc_per_node={gpus}")
@@ -140,7 +150,7 @@ def _join_group() -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
-    torch.backends.cudnn.allow_tf32 = False  # or convolutions in fp32, and so evaluation, would keep 10 bits of 23
+    torch.backends.cudnn.allow_tf32 = False  # outside of training steps, convolutions in fp32 keep all their bits
     # CPU tensors, such as the stop flag, travel by gloo and so never wait for the GPU.
     dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=RANK, world_size=WORLD, device_id=device)
     return device
@@ -164,7 +174,8 @@ def _on_signal(number: int, _frame: object) -> None:
 
 
 def stop_requested() -> bool:
-    """Whether any rank got a stop signal. Every rank must call it, once a step."""
+    """Whether any rank got a stop signal. Every rank must call it at the end of each step, which also ends TF32."""
+    torch.backends.cudnn.allow_tf32 = False
     number = torch.tensor(_stop.signal)
     if WORLD > 1:
         dist.all_reduce(number, dist.ReduceOp.MAX)  # a rank that stopped alone would leave the others waiting
@@ -498,7 +509,15 @@ def load_checkpoint(file: str | Path, script: str | None = None) -> dict[str, An
     if script and saved.get("script") != script:
         writer = f"{saved['script']}.py" if "script" in saved else "another program"
         raise UserError(f"{file} was written by {writer}, not {script}.py: use that, or --init to take its weights")
+    if "script" in saved and "old_rules" not in saved["args"]:
+        _bring_up_to_date(saved["args"])
     return saved
+
+
+def _bring_up_to_date(settings: dict[str, Any]) -> None:
+    """Add what a checkpoint of an earlier release lacks, such that it keeps its preprocessing, splits and classes."""
+    published = settings.get("pretrained", False) and settings["model"] in ("googlenet", "inception_v3")
+    settings.update(old_rules=True, centre_crop=True, origin=0, published=published)
 
 
 def _why_unreadable(file: str, start: bytes, error: Exception) -> str:
@@ -541,8 +560,9 @@ def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[s
     if not taken:
         found = f"no tensor that fits this model, but such as {next(iter(weights), None)}"
         raise UserError(f"--init {file} has {found}: give weights of the same architecture")
-    model.load_state_dict(taken, strict=False)
     fresh = [name for name in own if name not in taken]
+    own.update(taken)  # which keeps the layers' versions, without which MNASNet does not load
+    model.load_state_dict(own)
     unused = [name for name in weights if name not in taken]
     modules = dict.fromkeys(name.split(".")[0] for name in taken)
     say(f"--init: {len(taken)} tensors taken, in {', '.join(modules)}")
@@ -607,14 +627,30 @@ def _starts_fresh(args: Namespace, folder: Path) -> bool:
     return not from_first_rank(has_acted)  # each node counts its own restarts
 
 
+def _refuse_idle(parser: ArgumentParser, args: Namespace, saved: dict[str, Any], uses: dict[str, str]) -> None:
+    """A flag that this command would not read is an error, unless it repeats a setting of the run."""
+    defaults = vars(parser.parse_args([]))
+    given = {key: value for key, value in vars(args).items() if value != defaults[key]}
+    use = next((name for name in uses if name in given), None)
+    read = list(itertools.takewhile("eval".__ne__, defaults))  # the flags of the uses come last, from --eval on
+    if use:
+        read = [use, "checkpoint", "out", "workers", "precision", *uses[use].split()]
+    for key, value in _plain(given).items():
+        if key not in read and value != saved.get(key):
+            flag = next(action.option_strings[0] for action in parser._actions if action.dest == key)
+            work = f"--{use}" if use else "training"
+            raise UserError(f"{flag} has no effect on {work}: leave it out")
+
+
 def settle(
-    parser: ArgumentParser, argv: list[str] | None, experiment: dict[str, Any], source: str, uses: Iterable[str] = ()
+    parser: ArgumentParser, argv: list[str] | None, experiment: dict[str, Any], source: str, uses: dict[str, str]
 ) -> Namespace:
     """Parse the flags and name the run folder. `experiment` has the defaults of the flags that define a run.
 
     A --checkpoint supplies the flags that are not given. Resuming supplies only the length and the settings that are
     None, so that any other difference is noticed. Both bring back what the script added to args, such as class names.
-    Of the flags `uses`, which use a trained model, args.use names the one that was given, or is None.
+    `uses` has the flags that use a trained model, each with the names of the others that it reads. args.use names the
+    one that was given, or is None.
     """
     words = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(words)
@@ -623,8 +659,6 @@ def settle(
     for flag, value in itertools.pairwise([*words, " "]):
         if (value == "" or re.fullmatch(r"--[\w-]+=", flag)) and not flag.startswith("--out"):
             raise UserError(f"{flag} has an empty value, perhaps from an unset variable: give one")
-        if uses and flag.split("=")[0] == ("--fresh" if use else "--to"):
-            raise UserError(f"{flag} is {'not' if use else 'only'} for --{', --'.join(uses)}: leave it out")
     if args.steps and args.epochs:
         raise UserError("--steps and --epochs both set the length: give one of them")
 
@@ -636,27 +670,32 @@ def settle(
     saved = {}
     if args.checkpoint or (file.exists() and not fresh):
         saved = load_checkpoint(file, script)["args"]
-    if args.checkpoint or (args.eval and saved):  # parse again, with the saved settings as the defaults
-        per_call = {"out", "steps", "epochs", "precision", "compile", "download", "shard", "offload", "check_data"}
-        kept = {key: value for key, value in saved.items() if key not in per_call}
+    if use and not (args.checkpoint or (args.eval and saved)):
+        raise UserError("this needs a trained model: give --checkpoint")
+    _refuse_idle(parser, args, saved, uses)
+    script_hash = hash32(ast.unparse(ast.parse(Path(source).read_bytes())))  # which leaves out comments and layout
+    if args.checkpoint or use:  # parse again, with the saved settings as the defaults
+        kept = {key: value for key, value in saved.items() if key not in PER_CALL}
         kept["checkpoint"] = str(file)
         args = parser.parse_args(words, Namespace(**kept))
+        if saved["script_hash"] != script_hash:
+            remark(f"warning: {script}.py was edited since it wrote {file}, so its results may differ")
     for key, value in saved.items():  # fill in what the script once chose, and has no flag for or was not given
         inherited = key in experiment or (key == "steps" and not args.epochs)
         if key not in args or (inherited and getattr(args, key) is None):
             setattr(args, key, value)
     newer = [key for key in experiment if key not in saved and getattr(args, key) != experiment[key]]
-    if saved and newer and not (use or args.eval):  # flags that did not exist when the run began
+    if saved and newer and not use:  # flags that did not exist when the run began
         flag = newer[0].replace("_", "-")
         raise UserError(f"{file} was begun without --{flag}: leave it out, or start anew with --fresh or another --out")
-    if use and not args.checkpoint:
-        raise UserError("this needs a trained model: give --checkpoint")
     args.out = args.out or str(folder)
     args.fresh = fresh
     args.use = use
+    args.old_rules = saved.get("old_rules", False)  # of opening data, which a run of an earlier release keeps
+    args.source = source
     args.script = script
     args.experiment = list(experiment)
-    args.script_hash = hash32(Path(source).read_bytes())
+    args.script_hash = script_hash
     return args
 
 
@@ -677,6 +716,7 @@ class RunFolder:
         self.settings = _plain(vars(args))
         self.step = 0
         self.means = Means()  # of the steps since the last train row
+        self.code = {file.name: file.read_bytes() for file in (Path(args.source), Path(__file__))}
         self.state: dict[str, Any] = {  # saved with the checkpoint; a script may add to it
             "data": data,
             "origin": args.checkpoint,
@@ -766,8 +806,14 @@ class RunFolder:
         old = saved["args"]
         state = saved["run"]
         self.step = saved["step"]
-        if args.checkpoint not in (None, state["origin"]) and not file.samefile(args.checkpoint):
-            raise UserError(f"{self.folder} already holds a run: give another --out to go on from {args.checkpoint}")
+        if not (args.checkpoint and file.samefile(args.checkpoint)):  # naming the file says to go on, come what may
+            remedy = f"start anew with --fresh, or go on with --checkpoint {file}"
+            if args.checkpoint not in (None, state["origin"]):
+                raise UserError(f"{self.folder} already holds a run: give another --out for {args.checkpoint}")
+            if old["script_hash"] != args.script_hash:
+                raise UserError(f"{args.script}.py was edited since {file} was saved: {remedy}")
+            if "init" in state and self.state.get("init", state["init"]) != state["init"]:
+                raise UserError(f"--init {args.init} has changed since this run began: {remedy}")
         same_data = state.pop("data") == self.state["data"]
         for key in args.experiment:
             moved = same_data and isinstance(getattr(args, key), Path)  # a Path says where the data lies
@@ -775,20 +821,18 @@ class RunFolder:
                 change = f"--{key.replace('_', '-')} is {self.settings[key]}, but was {old[key]} in {file}"
                 remedy = "--init in place of --checkpoint" if args.checkpoint else "--fresh or another --out"
                 raise UserError(f"{change}: restore it, or start anew with {remedy}")
-        if not same_data:
-            remark(f"warning: the data changed since {file} was saved")
-        if old["script_hash"] != args.script_hash:
-            remark(f"warning: {args.script}.py was edited since {file} was saved; --fresh starts anew with it")
-        if "init" in state and self.state.get("init", state["init"]) != state["init"]:
-            remark(f"warning: --init {args.init} has changed since this run began; --fresh starts from the new file")
 
         if state["finished"] and args.steps <= old["steps"]:
+            if not same_data:
+                remedy = "start anew with --fresh, or extend the run with a larger --steps"
+                raise UserError(f"the data changed since {file} was finished: {remedy}")
             say(f"{file} is finished, at step {self.step}. A larger --steps or --epochs extends it; --fresh restarts.")
             sys.exit(0)
         if args.steps <= self.step and args.steps != old["steps"]:
             raise UserError(f"{file} is already at step {self.step}: give a larger --steps or --epochs")
         if not same_data:
             self._meet_new_data(state)
+            remark(f"warning: the data changed since {file} was saved")
         say(f"resuming at step {self.step}")
         if args.steps != old["steps"]:
             say(f"{'extending' if args.steps > old['steps'] else 'shortening'} the schedule of {old['steps']} steps")
@@ -826,6 +870,12 @@ class RunFolder:
         config.update(launch=_launch(), foreign=self.foreign)
         with whole_file(self.folder / "config.json") as stream:
             stream.write(f"{json.dumps(config, indent=2)}\n".encode())
+        for name, code in self.code.items():
+            old = self.folder / name
+            if old.exists() and name not in self.foreign and old.read_bytes() != code:  # it trained the steps so far
+                old.rename(old.with_stem(f"{old.stem}_{hash32(old.read_bytes()):08x}"))
+            with self.open(name) as stream:
+                stream.write(code)
         # Whatever was logged after the checkpoint will be logged again, so it is dropped from both logs.
         self.rows = open(self.folder / "metrics.jsonl", "ab+", buffering=0)  # noqa: SIM115
         self.rows.seek(0)
@@ -850,8 +900,9 @@ class RunFolder:
         return self.step == self.args.steps or (every > 0 and self.step % every == 0)
 
     def begin_step(self, step: int) -> None:
-        """From here the clock runs, and a stop signal waits for the script to ask `stop_requested`."""
+        """From here the clock runs, convolutions may use TF32, and a stop signal waits for `stop_requested`."""
         self.step = step
+        torch.backends.cudnn.allow_tf32 = True
         if not _stop.deferred:
             self.clock.start += time.perf_counter() - self.clock.paused
         _stop.deferred = True
@@ -971,14 +1022,15 @@ class RunFolder:
             raise UserError(f"cannot write {self.folder / name} ({cause}): make room and run again") from None
 
     def finish(self, use: str) -> None:
-        """Save last.pt as finished, and show the command that uses the model."""
+        """Save last.pt as finished, and show the command that uses the best model."""
         self.state.update(evaluated=self.step, finished=True)
         self.save("last.pt")
         if RANK == 0:
             self.board.close()
             self.rows.close()
             self.lock.close()
-        say(f"done; use it with: python {self.args.script}.py --checkpoint {self.folder / 'last.pt'} {use}")
+        result = self.folder / ("best.pt" if self.state["best"] > -math.inf else "last.pt")
+        say(f"done; use it with: python {self.args.script}.py --checkpoint {shlex.quote(str(result))} {use}")
 
 
 def _on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ import gzip
 import math
 import os
 import re
+import unicodedata
 import zipfile
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
@@ -34,18 +35,22 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
-from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import to_pil_image
+from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms.functional import normalize, to_pil_image
 
 import common
 from common import RANK, WORLD, UserError
 
 OWN_MODELS = ("small",)  # every other --model is torchvision's
 RECIPES = {"muon": (0.004, 0.1), "adamw": (1e-3, 0.05), "lars": (1.0, 1e-5)}  # default --lr and --weight-decay
-STEPS = 1000  # the default length, unless EPOCHS are over sooner
+MEAN = [0.485, 0.456, 0.406]  # of ImageNet's channels
+STD = [0.229, 0.224, 0.225]
+MIRRORED_SETS = ("fashion-mnist", "cifar10", "cifar100")  # in which a mirror image is known to keep its label
+STEPS = 1000  # the default length, but at least one epoch and at most EPOCHS
 EPOCHS = 200
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes; 224 for torchvision's models
 PREDICTOR_BOOST = 10  # of its learning rate, except under LARS: a predictor that keeps up lets the features spread
@@ -70,6 +75,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
+    add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
     add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
@@ -90,14 +96,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--optimizer", choices=RECIPES, default="muon", help="lars is the paper's; scale its --lr with the batch")
     add("--momentum", type=number(float, 0, 1), default=0.7, help="the target's at the start; it rises to 1")
     add("--crop", type=number(float, 0.01, 1), default=0.4, help="least area of a resized crop")
-    add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
+    add("--flip", action=BooleanOptionalAction, help=f"mirror at random; None: for {', '.join(MIRRORED_SETS)}")
     add("--blur", action=BooleanOptionalAction, help="blur at random; None: from 64 pixels")
     add("--ema", type=number(float, 0, 1), default=0.0, help="decay of a weight average that is the result; 0 for none")
     add("--patience", type=whole, default=0, help="stop after this many evaluations without a gain; 0: never")
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--steps", type=count, help=f"length in updates; None: --epochs, or {STEPS} within 1 to {EPOCHS} epochs")
     add("--epochs", type=count, help="length in passes over the data")
     add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
@@ -119,7 +125,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--eval", action="store_true", help="print the metrics on test, or else on val")
     add("--embed", metavar="PATH", help="write the features of an image, a folder or an array file")
     uses.add_argument("--to", metavar="FILE", default="embeddings.npz", help="where to write them")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "embed"])
+    # Each use, and the other flags that it reads. Any further one is refused.
+    reads = {"eval": DATA_FLAGS, "embed": f"{IMAGE_FLAGS} to"}
+    return common.settle(parser, argv, experiment, __file__, reads)
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -134,10 +142,11 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
     return in_range
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
+def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
+    """The number of steps, for `count` training images. By default each of them is seen at least once."""
+    steps = math.ceil((args.epochs or epochs) * count / args.batch_size)
+    most = max(STEPS, math.ceil(count / args.batch_size))
+    return args.steps or (steps if args.epochs else min(steps, most))
 
 
 def open_experiment(args: Namespace, device: torch.device) -> "Splits":
@@ -149,7 +158,11 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         raise UserError(f"--accumulate needs equal shares for the processes: make --batch-size a multiple of {WORLD}")
     if args.init and args.pretrained:
         raise UserError("--init and --pretrained both give the weights to start from: leave one out")
+    if args.pretrained and args.model not in torchvision.models.list_models(torchvision.models):
+        raise UserError(f"torchvision has no weights for --model {args.model}: give one of its own, such as resnet18")
     photo_size = PHOTO_SIZE if args.model == "small" else 224
+    if args.pretrained:
+        photo_size = published_transform(args.model).crop_size[0]
     data = open_data(args, device, photo_size)  # sets args.channels and args.image_size
     side = max(image_shape(args)[1:])
     classes = class_names(data) if is_labelled(data["train"]) else []
@@ -157,24 +170,27 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
     if args.pretrained and args.small_stem is None:
         args.small_stem = False
-    if args.init and args.small_stem is None:  # a resumed run has it already
+    if args.init and "published" not in args:  # a resumed run has it already
         weights, settings = common.read_weights(args.init)  # which bring their own stem
-        args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
+        args.published = settings.get("published", not settings)
+        if args.small_stem is None:
+            args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
     lr, weight_decay = RECIPES[args.optimizer]
     defaults = {
         "steps": run_length(args, len(data["train"])),
         "classes": classes,
+        "published": args.pretrained,  # whether the weights come from torchvision's, and so expect their pixels
         "small_stem": side <= 64,
         "lr": lr,
         "weight_decay": weight_decay,
-        "flip": args.data not in ("glyphs", "mnist"),
+        "flip": args.data in MIRRORED_SETS,
         "blur": side >= 64,
     }
     for name, value in defaults.items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
-    for images in data.values():
-        if args.classes and is_labelled(images):
+    for split, images in data.items():
+        if args.classes and (is_labelled(images) or (split == "val" and not args.old_rules)):  # best.pt needs val's
             class_numbers(images, args)  # fail now rather than in the last evaluation
     if args.patience and not ("val" in data and knn_classes(data["val"], data["train"], args)):
         raise UserError("--patience watches kNN on val: give images in classes, and a --val-fraction above 0")
@@ -251,9 +267,10 @@ def target_momentum(step: int, steps: int, base: float) -> float:
 # ---- Views ----
 
 
-def uniform(rows: int, count: int, device: torch.device) -> Tensor:
+def uniform(rows: int, count: int, images: Tensor) -> Tensor:
     """(rows, B) uniform numbers, drawn for all `count` images so that the number of processes changes nothing."""
-    return common.shard(torch.rand(count, rows, device=device)).T
+    draws = torch.rand(count, rows, device=images.device)
+    return draws.T if len(images) == count else common.shard(draws).T
 
 
 def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip: bool) -> Tensor:
@@ -262,7 +279,7 @@ def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip:
     `count` is the size of the global batch. Areas and sides are shares of the image's.
     """
     # As in torchvision's RandomResizedCrop, each image has ten tries, of which the first to fit wins.
-    areas, aspects = uniform(20, count, images.device).chunk(2)  # (10, B) each
+    areas, aspects = uniform(20, count, images).chunk(2)  # (10, B) each
     areas = least_area + (1 - least_area) * areas
     aspects = (4 / 3) ** (2 * aspects - 1)
     fits = (areas <= aspects) & (areas * aspects <= 1)
@@ -277,7 +294,7 @@ def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip:
         offset = (step * (2 * shift + 1)).floor() - shift  # whole pixels, from -shift to shift
         return (2 * place - 1) * (1 - side) + offset * (2 / pixels)
 
-    place_x, place_y, step_x, step_y, mirror = uniform(5, count, images.device)
+    place_x, place_y, step_x, step_y, mirror = uniform(5, count, images)
     x = centre(place_x, step_x, width, images.shape[3])
     y = centre(place_y, step_y, height, images.shape[2])
     if flip:
@@ -306,7 +323,7 @@ def rotate_hue(images: Tensor, turns: Tensor) -> Tensor:
 
 def jitter(images: Tensor, count: int) -> Tensor:
     """Brightness, contrast, saturation and hue for four images in five, in an order that is drawn for the batch."""
-    draws = uniform(5, count, images.device)[..., None, None, None]  # (5, B, 1, 1, 1)
+    draws = uniform(5, count, images)[..., None, None, None]  # (5, B, 1, 1, 1)
     chosen = draws[0] < 0.8
     brightness, contrast, saturation, hue = (2 * draws[1:] - 1) * chosen  # from -1 to 1, and 0 changes nothing
     changes = [
@@ -340,7 +357,7 @@ def two_views(pixels: Tensor, count: int, least_area: float, args: Namespace) ->
     for images, blur_chance, solarize_chance in zip(pixels / 255, (1.0, 0.1), (0.0, 0.2), strict=True):
         images = random_crop(images, count, least_area, shift=0, flip=args.flip)
         images = jitter(images, count)
-        grey_draw, blur_draw, solarize_draw, sigma_draw = uniform(4, count, images.device)[..., None, None, None]
+        grey_draw, blur_draw, solarize_draw, sigma_draw = uniform(4, count, images)[..., None, None, None]
         images = torch.where(grey_draw < 0.2, grey(images), images)
         if args.blur:
             sigma = 0.1 + 1.9 * sigma_draw.flatten()
@@ -353,11 +370,11 @@ def two_views(pixels: Tensor, count: int, least_area: float, args: Namespace) ->
 # ---- Evaluation ----
 
 
-def knn_votes(queries: Tensor, bank: Tensor, labels: Tensor, classes: int, temperature: float = 0.07) -> Tensor:
-    """The 20 nearest of (N, D) unit vectors vote for their labels with weight exp(cosine / temperature)."""
-    cosines, nearest = (queries @ bank.T).topk(min(20, len(bank)))
+def knn_votes(cosines: Tensor, labels: Tensor, classes: int, temperature: float = 0.07) -> Tensor:
+    """By (B, N) cosines, the 20 nearest vote for their labels with weight exp(cosine / temperature)."""
+    cosines, nearest = cosines.topk(min(20, len(labels)))
     weights = (cosines / temperature).exp()
-    votes = queries.new_zeros(len(queries), classes)
+    votes = cosines.new_zeros(len(cosines), classes)
     return votes.scatter_add_(1, labels[nearest], weights)
 
 
@@ -415,17 +432,19 @@ def evaluate(model: BYOL, images: "Images", train: "Images", args: Namespace) ->
 
     means = common.Means()
     moments = bank.new_zeros(1 + model.features, model.features, dtype=torch.float64)
-    # Whole batches are seeded by their start and then sharded, so the views do not depend on the processes.
-    batches = [batch for batch in images.in_order() if len(batch) > RANK]
-    own_pixels = load(images, map(common.shard, batches), args.workers, device)
-    for batch, pixels in zip(batches, own_pixels, strict=True):
+    # The ranks take whole batches in turn, each seeded by its start, so the views do not depend on the processes.
+    batches = images.in_order()[RANK::WORLD]
+    for batch, pixels in zip(batches, load(images, batches, args.workers, device), strict=True):
         features = model(pixels / 255)
         unit = F.normalize(features)
         padded = F.pad(unit, (1, 0), value=1)  # (B, 1 + D): a column of ones makes row 0 of `moments` the plain sum
         moments += padded.double().T @ unit.double()
         if classes:
-            truth = labels[common.shard(batch)]
-            predicted = knn_votes(unit, bank, bank_labels, len(classes)).argmax(1)
+            truth = labels[batch]
+            cosines = unit @ bank.T
+            if images is train:  # an image must not vote for itself
+                cosines.masked_fill_((batch[:, None] == banked).to(device), -math.inf)
+            predicted = knn_votes(cosines, bank_labels, len(classes)).argmax(1)
             means.add(len(pixels), knn_top1=(predicted == truth).double().mean())
             if classes == args.classes:  # the probe knows only those of the run
                 ranked = model.probe(features).topk(min(5, len(classes))).indices
@@ -496,7 +515,8 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
         warmup = 0.05 * steps
     rise = step / max(warmup, step)
     if shape == "trapezoid":
-        return min(rise, 2 * (steps - step + 1) / steps)
+        falling_steps = min(steps / 2, max(steps + 1 - warmup, 1))  # the fall waits for the end of a long warm-up
+        return min(rise, (steps - step + 1) / falling_steps)
     if shape == "cosine" and step > warmup:
         return (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
     return rise
@@ -630,15 +650,20 @@ def small_encoder(width: int) -> nn.Sequential:
     return layers.extend([nn.BatchNorm2d(width), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
-def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool = False) -> nn.Module:
+def torchvision_encoder(name: str, side: int, small_stem: bool, published: bool) -> nn.Module:
     """A torchvision classifier without its last layer. A small stem keeps the detail that small images cannot spare."""
     options: dict = {}
     if name.startswith("vit"):
         options = {"image_size": side}
     elif name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
-        options["transform_input"] = pretrained  # their published weights expect pixels from -1 to 1
+        options["transform_input"] = published  # their published weights expect pixels from -1 to 1
     model = torchvision.models.get_model(name, **options)
+    expected = published_transform(name)
+    if published and expected.mean != MEAN:  # undo `standardize`, and apply the weights' own statistics
+        mean = np.subtract(expected.mean, MEAN) / STD
+        std = np.divide(expected.std, STD)
+        model.register_forward_pre_hook(lambda _, inputs: normalize(inputs[0], mean.tolist(), std.tolist()))
     modules = dict(model.named_modules())
     paths = [path for path in modules if isinstance(modules[path], nn.Conv2d | nn.Linear)]
     model.set_submodule(paths[-1], nn.Identity())
@@ -663,15 +688,20 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
         small = small_encoder(args.width).eval()
         return small, small(blank).shape[1]
     try:
-        encoder = torchvision_encoder(args.model, height, args.small_stem, args.pretrained).eval()
+        encoder = torchvision_encoder(args.model, height, args.small_stem, args.published).eval()
         return encoder, encoder(blank).shape[1]
     except (RuntimeError, AssertionError):
         raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
 
 
+def published_transform(name: str) -> Any:
+    """It has the size, mean and deviation that torchvision's default weights for a model expect."""
+    return torchvision.models.get_model_weights(name)["DEFAULT"].transforms()
+
+
 def standardize(images: Tensor) -> Tensor:
     """ImageNet's channel statistics, which pretrained weights expect. Grey is repeated three times."""
-    statistics = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    statistics = torch.tensor([MEAN, STD])
     mean, std = statistics.to(images.device, non_blocking=True)
     pixels = (images.movedim(1, 3) - mean) / std  # (B, H, W, 3)
     return pixels.contiguous().movedim(3, 1)  # (B, 3, H, W), with the channels last in memory
@@ -941,13 +971,14 @@ class Crops(Dataset):
     def __getitem__(self, job: tuple[int, Tensor]) -> Tensor:
         seed, indices = job
         channels, *size = self.images.shape
-        crop = torchvision.transforms.RandomResizedCrop(size, (self.least_area, 1))
         least_side = round(max(size) / math.sqrt(self.least_area))  # at which the smallest crop still has full detail
         crops = []
         with torch.random.fork_rng([]):  # without workers, the seeding would disturb the training step's draws
             for index, picture in zip(indices.tolist(), self.images.pictures(indices, least_side), strict=True):
                 torch.default_generator.manual_seed(common.hash32(seed, index))
                 picture = picture.convert("L" if channels == 1 else "RGB")
+                stretch = 1 if self.images.centre_crop else picture.width / picture.height  # as evaluation sees it
+                crop = RandomResizedCrop(size, (self.least_area, 1), (stretch * 3 / 4, stretch * 4 / 3))
                 crops.append([np.atleast_3d(crop(picture)) for _ in range(self.views)])
         return torch.from_numpy(np.array(crops)).permute(1, 0, 4, 2, 3)  # from (B, views, H, W, C)
 
@@ -995,7 +1026,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
+        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
 
 
@@ -1009,7 +1040,7 @@ def is_labelled(images: "Images") -> bool:
 
 def knn_classes(images: "Images", train: "Images", args: Namespace) -> list[str]:
     """The run's classes if they cover the data. Else the data's own, since kNN has no trained part. Empty: no kNN."""
-    if images is train or not is_labelled(images) or not is_labelled(train):
+    if not is_labelled(images) or not is_labelled(train):
         return []
     classes = class_names({"train": train, "val": images})
     return args.classes if set(classes) <= set(args.classes) else classes
@@ -1058,6 +1089,8 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validati
 SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
 NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
+IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs reads
+DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
 HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
 
 
@@ -1073,6 +1106,8 @@ class Images(Dataset):
     held: Tensor | None = None
     marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
     pixel_range: list[float] | None = None
+    centre_crop: bool = False
+    groups: np.ndarray | None = None  # alike for images that belong on one side of a split, such as a patient's
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -1083,7 +1118,7 @@ class Images(Dataset):
         if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
             return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
         for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
-            picture = ImageOps.fit(picture, (width, height))
+            picture = ImageOps.fit(picture, (width, height)) if self.centre_crop else picture.resize((width, height))
             pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
         return torch.from_numpy(pixels).movedim(3, 1)
 
@@ -1106,9 +1141,19 @@ class Images(Dataset):
             raise UserError("\n".join(problems))
 
     def subset(self, mask: np.ndarray) -> "Images":
-        labels = None if self.labels is None else self.labels[mask]
-        marks = None if self.marks is None else self.marks[mask]
-        return replace(self, keys=self.keys[mask], labels=labels, marks=marks)
+        columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
+        return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
+
+    def digest(self, index: int) -> int:
+        """Alike for copies. Of a large image only its size and 16 KiB from the middle count, to read little."""
+        key = self.keys[index]
+        if isinstance(self.source, Path):
+            size = (self.source / key).stat().st_size
+            middle = np.fromfile(self.source / key, np.uint8, 2**14, offset=max(size // 2 - 2**13, 0))
+        else:
+            size = self.source[key].size
+            middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
+        return size << 32 | zlib.crc32(middle.data)
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1131,6 +1176,16 @@ class Images(Dataset):
 Splits = dict[str, Images]
 
 
+def check_tiff(file: Path) -> None:
+    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
+    with Image.open(file) as opened:
+        if opened.mode == "RGBA" and np.mean(np.asarray(opened)[..., 3] % 255 > 0) > 0.5:
+            raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
+        first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(opened))
+        if max(others, default=0) >= first:
+            raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+
+
 def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
@@ -1139,8 +1194,8 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         with Image.open(file) as opened:
             if math.prod(opened.size) > 100_000_000:
                 raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            if opened.format == "TIFF" and getattr(opened, "is_animated", False):
-                common.warn_once("some TIFF files have several pages, of which only the first is read")
+            if opened.format == "TIFF":
+                check_tiff(file)
             deep_colour = re.search(r"RGB.?;16", str(opened.tile))
             if deep_colour and pixel_range:
                 raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
@@ -1159,8 +1214,10 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
                 raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = image.convert("RGBA")
+            shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
+            paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
+            image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
     except UserError:
@@ -1170,13 +1227,16 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
 
 
 def check_depth(images: Images) -> None:
-    """Refuse deep images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
+    """Refuse images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
     if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
         raise UserError("--pixel-range takes the value of black and then a larger one of white")
-    deep = [picture for picture in images.pictures(images.spaced(20), 32, strict=False) if picture.info.get("deep")]
+    sample = list(images.pictures(images.spaced(20), 32, strict=False))
+    deep = [picture for picture in sample if picture.info.get("deep")]
     if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
         problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
         raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
+    if sample and np.max([picture.getextrema() for picture in sample]) == 1:
+        raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
 
 def list_images(folder: Path) -> Images:
@@ -1214,6 +1274,7 @@ def list_images(folder: Path) -> Images:
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
     labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
+    labels = [unicodedata.normalize("NFC", label) for label in labels]  # a Mac spells accents in another way
     checksum = common.hash32(sorted(sizes.items()))
     marks = np.array([sizes[name] for name in names])
     return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
@@ -1231,7 +1292,10 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
     return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
-def list_splits(folder: Path) -> Splits:
+def list_splits(folder: Path, old_rules: bool) -> Splits:
+    for entry in folder.iterdir():
+        if named_splits([entry.name]) and not entry.exists():
+            raise UserError(f"{entry} is a link to {entry.readlink()}, which is missing: mount it, or remove the link")
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
@@ -1246,22 +1310,26 @@ def list_splits(folder: Path) -> Splits:
     if found and others:
         common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
     splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if "train" in splits:
-        refuse_inner_splits(splits["train"])
+    if "train" in splits and not old_rules:
+        check_layout(splits["train"])
     return splits
 
 
-def refuse_inner_splits(train: Images) -> None:
-    """They would be taken for classes, or be trained on."""
+def check_layout(train: Images) -> None:
+    """Refuse folders that would wrongly be taken for classes, or be trained on."""
     children = defaultdict(set)
     for directory in set(map(os.path.dirname, train.keys)):
-        for path in [Path(directory), *Path(directory).parents]:
+        for path in [Path(directory), *Path(directory).parents][:-1]:
             children[path.parent].add(path.name)
-    for parent in sorted(children):
-        found = named_splits(children[parent])
-        if found.keys() - {"train"}:
-            problem = f"{train.source / parent} holds {', '.join(found.values())}, which would be trained on"
-            raise UserError(f"{problem}: give --data a folder with train beside val or test, or rename them")
+    for parent in sorted(children, reverse=True):
+        names = sorted(children[parent])
+        problem = f"{train.source / parent} holds {', '.join(names[:9])}"
+        all_like_splits = all(re.match(r"(?i:(train|val|test)(ing|id|idation)?)(?![a-z])", name) for name in names)
+        if named_splits(names).keys() - {"train"} or (all_like_splits and len(names) > 1):
+            remedy = "give --data a folder with train beside val or test, or rename them"
+            raise UserError(f"{problem}, which would all be trained on: {remedy}")
+        if len(names) > 1 and {"images", "imgs"} & set(map(str.lower, names)):
+            raise UserError(f"{problem}, which would all be taken for images: give --data a folder of images alone")
 
 
 def share_listing(splits: Splits) -> Splits:
@@ -1384,7 +1452,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
-        splits = share_listing(list_splits(path) if RANK == 0 else {})
+        splits = share_listing(list_splits(path, args.old_rules) if RANK == 0 else {})
     elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
         splits = array_splits(path)
     else:
@@ -1394,39 +1462,82 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
         images.pixel_range = args.pixel_range
+        images.centre_crop = args.centre_crop
     return splits
 
 
-def hold_out(images: Images, fraction: float) -> Splits:
+def first_alike(values: np.ndarray) -> np.ndarray:
+    """For each value, the index of the first that equals it."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
+    """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
+    own = torch.tensor([images.digest(index) for index in range(RANK, len(images), WORLD)], dtype=torch.long)
+    leaders = first_alike(common.gather(own, len(images)).numpy())  # each image goes where its leader does
+    if images.groups is not None:
+        leaders = first_alike(images.groups)[leaders]
+    is_val = is_val[leaders]
+    if images.labels is None or len(set(images.labels)) > 0.9 * len(images):  # such labels are no classes
+        return is_val
+    classes = first_alike(images.labels)
+    untrained = ~np.isin(classes, classes[~is_val])
+    return is_val & ~np.isin(leaders, leaders[untrained])
+
+
+def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
+    fraction = args.val_fraction
     if isinstance(images.source, Path):
         is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
     else:
         is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
+    if not args.old_rules and not is_val.all():
+        is_val = mend_cut(images, is_val)
     if is_val.sum() in (0, count):
         common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
         return {"train": images}
     return {"train": images.subset(~is_val), "val": images.subset(is_val)}
 
 
+def complete_splits(splits: Splits, args: Namespace) -> Splits:
+    """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
+    if "train" not in splits:
+        return splits
+    signs = [os.path.abspath(args.data), splits["train"].checksum]  # either may change while the data stays the run's
+    if not args.eval:
+        args.trained_on = signs
+    elif len(splits) == 1 and "trained_on" in args and not set(signs) & set(args.trained_on):
+        return {"all": splits["train"]}
+    if "val" in splits or not args.val_fraction:
+        return splits
+    return hold_out(splits.pop("train"), args) | splits
+
+
+def has_colour(images: Images) -> bool:
+    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
+        return False
+    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
+    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
+    return any(common.from_all_ranks(found, patient=True))
+
+
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
+    """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
-    sizes = set()
-    colour = False
-    for picture in images.pictures(images.spaced(200), 129, strict=False):  # still past 128 if the original is
-        sizes.add(picture.size)
-        colour |= np.ptp(np.asarray(picture), axis=2).any()
-        if colour and max(picture.size) > 128:
-            break
+    sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
+    sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    args.channels = getattr(args, "channels", 3 if colour else 1)
+    if "channels" not in args:
+        args.channels = 3 if has_colour(images) else 1
     args.image_size = args.image_size or (height if height == width else [height, width])
 
 
@@ -1493,10 +1604,7 @@ def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZ
 
 def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
     """Hold out val, choose the shape, say what was found, and decode it if it is small."""
-    if "train" in splits and "val" not in splits and args.val_fraction:
-        if args.eval and "test" not in splits:
-            common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
-        splits = hold_out(splits.pop("train"), args.val_fraction) | splits
+    splits = complete_splits(splits, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
@@ -1523,25 +1631,27 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     if path.is_dir():
         images = list_images(path)
     elif path.suffix.lower() in (".npz", ".npy"):
-        parts: Any = [split.source for split in array_splits(path).values()]
+        splits = array_splits(path)
+        parts: Any = [split.source for split in splits.values()]
         if len({part.shape[1:] for part in parts}) != 1:
             raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
         pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
-        images = from_array(pixels, None, str(path))
+        labels = np.repeat(list(splits), list(map(len, parts))) if len(parts) > 1 else None  # as a folder's would be
+        images = from_array(pixels, labels, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range, centre_crop=args.centre_crop)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
     if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
-        common.warn_once(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
+        common.warn_once(f"images are scaled to the model's {height} x {width} pixels")
     return images
 
 
 def scored_split(data: Splits) -> str:
     """The one that --eval scores."""
-    return next(split for split in ("test", "val", "train") if split in data)
+    return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
 def fingerprint(*datasets: Splits) -> int:
@@ -1593,10 +1703,12 @@ def load(images: Dataset, batches: Iterable, workers: int, device: torch.device)
         num_workers=workers,
         collate_fn=common.hand_over if workers else None,
         multiprocessing_context=common.WorkerContext() if workers else None,
-        pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    return (torch.as_tensor(pixels).to(device, non_blocking=True) for pixels in common.start_workers(loader))
+    loaded = (torch.as_tensor(pixels) for pixels in common.start_workers(loader))
+    if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
+        loaded = (pixels.pin_memory() for pixels in loaded)
+    return (pixels.to(device, non_blocking=True) for pixels in loaded)
 
 
 if __name__ == "__main__":

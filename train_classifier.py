@@ -21,6 +21,7 @@ import gzip
 import math
 import os
 import re
+import unicodedata
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections import Counter, defaultdict
@@ -34,20 +35,25 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
-from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import to_pil_image, to_tensor
+from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms.functional import normalize, to_pil_image, to_tensor
 
 import common
 from common import RANK, WORLD, UserError
 
 OWN_MODELS = ("small", "tiny")  # every other --model is torchvision's
 RECIPES = {"muon": (0.015, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}  # default --lr and --weight-decay
-STEPS = 2000  # the default length, unless EPOCHS are over sooner
+MEAN = [0.485, 0.456, 0.406]  # of ImageNet's channels
+STD = [0.229, 0.224, 0.225]
+MIRRORED_SETS = ("fashion-mnist", "cifar10", "cifar100")  # in which a mirror image is known to keep its label
+STEPS = 2000  # the default length, but at least one epoch and at most EPOCHS
 EPOCHS = 150
 FINE_EPOCHS = 8  # in place of EPOCHS, with --fine-tune
+GROUP_HEADING = r"(patient|lesion|subject|study|case)[ _-]?(id)?"  # of a --labels column whose images stay together
 READABLE = 30  # the most classes that the closing report lists, and that get a confusion matrix
 PHOTO_SIZE = 64  # the default --image-size where images are large or of mixed sizes; 224 for torchvision's models
 
@@ -72,6 +78,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--file-column", help="likewise, for the names of the files")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: the data's own up to 128, else {PHOTO_SIZE}, or 224 for torchvision")
+    add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
     add("--lr", type=amount, help=f"peak learning rate; None: by optimiser, as (rate, decay) in {RECIPES}")
@@ -99,7 +106,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--smoothing", type=number(float, 0, 1), default=0.1, help="share of a target that is spread over all classes")
     add("--crop", type=number(float, 0.01, 1), help="least area of a resized crop; None: 0.35 from 64 pixels, else 1")
     add("--shift", type=few, help="in pixels; None: below 64 pixels, one for every 4 epochs, up to side / 14")
-    add("--flip", action=BooleanOptionalAction, help="mirror at random; None: except for glyphs and mnist")
+    add("--flip", action=BooleanOptionalAction, help=f"mirror at random; None: for {', '.join(MIRRORED_SETS)}")
     add("--erase", type=number(float, 0, 1), default=0.0, help="chance that a box of an image is greyed out")
     add("--mixup", type=amount, default=0.0, help="alpha of mixup; 0 for none")
     add("--cutmix", type=amount, default=0.0, help="alpha of CutMix; 0 for none")
@@ -108,7 +115,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--steps", type=count, help=f"length in updates; None: --epochs, or {STEPS} within 1 to {EPOCHS} epochs")
     add("--epochs", type=count, help="length in passes over the data")
     add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
@@ -132,7 +139,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--predict", metavar="PATH", help="print the class of an image, or of each in a folder or an array file")
     uses.add_argument("--to", metavar="DIR", help="where --eval writes its predictions and pictures; None: nowhere")
     uses.add_argument("--top", type=count, metavar="K", help="add the K likeliest labels to each row of --predict")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "predict"])
+    # Each use, and the other flags that it reads. Any further one is refused.
+    reads = {"eval": f"{DATA_FLAGS} labels label_column file_column tta to", "predict": f"{IMAGE_FLAGS} top"}
+    return common.settle(parser, argv, experiment, __file__, reads)
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -147,10 +156,11 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
     return in_range
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
+def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
+    """The number of steps, for `count` training images. By default each of them is seen at least once."""
+    steps = math.ceil((args.epochs or epochs) * count / args.batch_size)
+    most = max(STEPS, math.ceil(count / args.batch_size))
+    return args.steps or (steps if args.epochs else min(steps, most))
 
 
 def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", dict[str, Any]]:
@@ -170,6 +180,8 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     args.model = args.model or "small"
     is_torchvision = args.model not in OWN_MODELS
     photo_size = 224 if is_torchvision else PHOTO_SIZE
+    if args.pretrained and weights:
+        photo_size = published_transform(args.model).crop_size[0]
     data = open_classes(args, device, photo_size)  # sets args.channels and args.image_size
     count = len(data["train"])
     side = max(image_shape(args)[1:])
@@ -178,14 +190,13 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
         args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
     args.optimizer = args.optimizer or ("adamw" if trained else "muon")
     lr, weight_decay = RECIPES[args.optimizer]
-    if args.fine_tune and args.optimizer == "adamw" and not args.freeze:
-        lr = gentle_rate(weights)
-    if args.fine_tune and not (args.steps or args.epochs):
-        args.steps = min(math.ceil(FINE_EPOCHS * count / args.batch_size), STEPS)
-    args.steps = run_length(args, count)
+    if args.fine_tune:  # SGD's steps follow the gradient, and those of the others only the rate
+        lr = 1e-3 if args.freeze or args.optimizer == "sgd" else gentle_rate(weights)
+    args.steps = run_length(args, count, FINE_EPOCHS if args.fine_tune else EPOCHS)
     epochs = args.steps * args.batch_size // count
     defaults = {
         "classes": class_names(data),
+        "published": False,  # whether the weights come from torchvision's, and so expect their pixels
         "width": 32,
         "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
         "small_stem": side <= 64,
@@ -194,7 +205,7 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
         "crop": 1 if side < 64 else 0.35,
         # Shifts slow down learning, and pay only once the images are seen again and again.
         "shift": min(side // 14, epochs // 4) if side < 64 else 0,
-        "flip": args.data not in ("glyphs", "mnist"),
+        "flip": args.data in MIRRORED_SETS,
     }
     for name, value in defaults.items():
         if getattr(args, name, None) is None:
@@ -238,15 +249,20 @@ def tiny_encoder(width: int, size: tuple[int, ...]) -> tuple[nn.Module, int]:
     return layers.extend([nn.Flatten(), hidden, nn.BatchNorm1d(features), nn.SiLU()]), features
 
 
-def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool = False) -> nn.Module:
+def torchvision_encoder(name: str, side: int, small_stem: bool, published: bool) -> nn.Module:
     """A torchvision classifier without its last layer. A small stem keeps the detail that small images cannot spare."""
     options: dict = {}
     if name.startswith("vit"):
         options = {"image_size": side}
     elif name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
-        options["transform_input"] = pretrained  # their published weights expect pixels from -1 to 1
+        options["transform_input"] = published  # their published weights expect pixels from -1 to 1
     model = torchvision.models.get_model(name, **options)
+    expected = published_transform(name)
+    if published and expected.mean != MEAN:  # undo `standardize`, and apply the weights' own statistics
+        mean = np.subtract(expected.mean, MEAN) / STD
+        std = np.divide(expected.std, STD)
+        model.register_forward_pre_hook(lambda _, inputs: normalize(inputs[0], mean.tolist(), std.tolist()))
     modules = dict(model.named_modules())
     paths = [path for path in modules if isinstance(modules[path], nn.Conv2d | nn.Linear)]
     model.set_submodule(paths[-1], nn.Identity())
@@ -260,9 +276,14 @@ def torchvision_encoder(name: str, side: int, small_stem: bool, pretrained: bool
     return model
 
 
+def published_transform(name: str) -> Any:
+    """It has the size, mean and deviation that torchvision's default weights for a model expect."""
+    return torchvision.models.get_model_weights(name)["DEFAULT"].transforms()
+
+
 def standardize(images: Tensor) -> Tensor:
     """ImageNet's channel statistics, which pretrained weights expect. Grey is repeated three times."""
-    statistics = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    statistics = torch.tensor([MEAN, STD])
     mean, std = statistics.to(images.device, non_blocking=True)
     pixels = (images.movedim(1, 3) - mean) / std  # (B, H, W, 3)
     return pixels.contiguous().movedim(3, 1)  # (B, 3, H, W), with the channels last in memory
@@ -289,9 +310,10 @@ class Classifier(nn.Module):
 # ---- Augmentation ----
 
 
-def uniform(rows: int, count: int, device: torch.device) -> Tensor:
+def uniform(rows: int, count: int, images: Tensor) -> Tensor:
     """(rows, B) uniform numbers, drawn for all `count` images so that the number of processes changes nothing."""
-    return common.shard(torch.rand(count, rows, device=device)).T
+    draws = torch.rand(count, rows, device=images.device)
+    return draws.T if len(images) == count else common.shard(draws).T
 
 
 def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip: bool) -> Tensor:
@@ -300,7 +322,7 @@ def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip:
     `count` is the size of the global batch. Areas and sides are shares of the image's.
     """
     # As in torchvision's RandomResizedCrop, each image has ten tries, of which the first to fit wins.
-    areas, aspects = uniform(20, count, images.device).chunk(2)  # (10, B) each
+    areas, aspects = uniform(20, count, images).chunk(2)  # (10, B) each
     areas = least_area + (1 - least_area) * areas
     aspects = (4 / 3) ** (2 * aspects - 1)
     fits = (areas <= aspects) & (areas * aspects <= 1)
@@ -315,7 +337,7 @@ def random_crop(images: Tensor, count: int, least_area: float, shift: int, flip:
         offset = (step * (2 * shift + 1)).floor() - shift  # whole pixels, from -shift to shift
         return (2 * place - 1) * (1 - side) + offset * (2 / pixels)
 
-    place_x, place_y, step_x, step_y, mirror = uniform(5, count, images.device)
+    place_x, place_y, step_x, step_y, mirror = uniform(5, count, images)
     x = centre(place_x, step_x, width, images.shape[3])
     y = centre(place_y, step_y, height, images.shape[2])
     if flip:
@@ -333,7 +355,7 @@ def augment(images: Tensor, labels: Tensor, least_area: float, args: Namespace) 
     if least_area < 1 or args.shift or args.flip:
         images = random_crop(images, count, least_area, args.shift, args.flip)
     if args.erase:
-        chance, size = uniform(2, count, images.device)
+        chance, size = uniform(2, count, images)
         area = (chance < args.erase) * (0.02 + 0.31 * size)  # 2% to 33% of an image, or none of it
         images = images.masked_fill(random_boxes(images, count, area), 0.45)
     if args.mixup or args.cutmix:
@@ -403,7 +425,7 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
         small = small_encoder(args.width).eval()
         return small, small(blank).shape[1]
     try:
-        encoder = torchvision_encoder(args.model, height, args.small_stem, args.pretrained).eval()
+        encoder = torchvision_encoder(args.model, height, args.small_stem, args.published).eval()
         return encoder, encoder(blank).shape[1]
     except (RuntimeError, AssertionError):
         raise UserError(f"--model {args.model} cannot take {height} x {width} images: try --image-size 224") from None
@@ -445,7 +467,8 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
         warmup = 0.05 * steps
     rise = step / max(warmup, step)
     if shape == "trapezoid":
-        return min(rise, 2 * (steps - step + 1) / steps)
+        falling_steps = min(steps / 2, max(steps + 1 - warmup, 1))  # the fall waits for the end of a long warm-up
+        return min(rise, (steps - step + 1) / falling_steps)
     if shape == "cosine" and step > warmup:
         return (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
     return rise
@@ -659,7 +682,7 @@ def random_boxes(images: Tensor, count: int, area: Tensor) -> Tensor:
         positions = (torch.arange(side, device=images.device) + 0.5) / side
         return (positions - centres[:, None]).abs() < reach  # (B, side)
 
-    y, x = uniform(2, count, images.device)
+    y, x = uniform(2, count, images)
     height, width = images.shape[2:]
     return inside(y, height)[:, None, :, None] & inside(x, width)[:, None, None]
 
@@ -714,9 +737,9 @@ def read_init(args: Namespace) -> dict[str, Any]:
     """
     weights, settings = common.read_weights(args.init) if args.init else (read_pretrained(args.model), {})
     if not settings:  # another program's
-        settings = {"small_stem": has_small_stem(weights)}
+        settings = {"small_stem": has_small_stem(weights), "published": True}
         weights = {f"encoder.{name}": value for name, value in weights.items()}
-    for name in ("model", "width", "small_stem", "image_size"):
+    for name in ("model", "width", "small_stem", "image_size", "published"):
         if name in settings and getattr(args, name, None) is None:
             setattr(args, name, settings[name])
     return weights | {"classes": settings.get("classes")}
@@ -941,13 +964,14 @@ class Crops(Dataset):
     def __getitem__(self, job: tuple[int, Tensor]) -> Tensor:
         seed, indices = job
         channels, *size = self.images.shape
-        crop = torchvision.transforms.RandomResizedCrop(size, (self.least_area, 1))
         least_side = round(max(size) / math.sqrt(self.least_area))  # at which the smallest crop still has full detail
         crops = []
         with torch.random.fork_rng([]):  # without workers, the seeding would disturb the training step's draws
             for index, picture in zip(indices.tolist(), self.images.pictures(indices, least_side), strict=True):
                 torch.default_generator.manual_seed(common.hash32(seed, index))
                 picture = picture.convert("L" if channels == 1 else "RGB")
+                stretch = 1 if self.images.centre_crop else picture.width / picture.height  # as evaluation sees it
+                crop = RandomResizedCrop(size, (self.least_area, 1), (stretch * 3 / 4, stretch * 4 / 3))
                 crops.append([np.atleast_3d(crop(picture)) for _ in range(self.views)])
         return torch.from_numpy(np.array(crops)).permute(1, 0, 4, 2, 3)  # from (B, views, H, W, C)
 
@@ -995,18 +1019,38 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
+        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
+
+
+def refuse_doubtful_classes(train: "Images", classes: list[str]) -> None:
+    """Those that are probably not what was meant."""
+    if len(classes) > max(0.9 * len(train), 10):
+        raise UserError("nearly every image has a label of its own, as measurements or ids do: give classes")
+    spellings: dict[Any, str] = {}
+    for name in classes:
+        meaning: Any = name.casefold() if len(name) > 1 else name  # a and A may be two letters to tell apart
+        with contextlib.suppress(ValueError):
+            meaning = float(name)
+        if spellings.setdefault(meaning, name) != name:
+            raise UserError(f"the classes {spellings[meaning]} and {name} are two spellings of one: use one of them")
+    folders = {Path(os.path.dirname(name)).parts[:2] for name in train.names}
+    inner = sorted(parts for parts in folders if len(parts) == 2 and parts[0] in classes)
+    if len({name for _, name in inner}) == len(folders) > len(classes):  # no image is loose, and no name comes twice
+        problem = f"the classes may be folders such as {inner[0][0]}, or those in them, such as {'/'.join(inner[0])}"
+        raise UserError(f"{problem}: put the images straight into a folder for each class")
 
 
 def check_classes(data: "Splits", args: Namespace) -> None:
     """Fail now rather than in the last evaluation, and warn of classes that have no training image."""
     numbers = {split: class_numbers(images, args) for split, images in data.items()}
+    if not args.old_rules:
+        refuse_doubtful_classes(data["train"], args.classes)
     counts = numbers["train"].bincount(minlength=len(args.classes))
     untrained = [name for name, count in zip(args.classes, counts, strict=True) if not count]
     if untrained:
         some = ", ".join(untrained[:20])
-        common.remark(f"warning: {len(untrained)} classes are never trained on ({some}): lower --val-fraction")
+        common.remark(f"warning: {len(untrained)} classes are never trained on ({some}): add images of them")
 
 
 def drop_unlabelled_test(data: "Splits") -> "Splits":
@@ -1025,8 +1069,10 @@ def drop_unlabelled_test(data: "Splits") -> "Splits":
 def read_table(file: Path) -> list[list[str]]:
     """The rows that are not blank, all of one length. Cells are parted by the separator that most lines have."""
     try:
-        lines = file.read_text("utf-8-sig").split("\n")
-        separator = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
+        text = unicodedata.normalize("NFC", file.read_text("utf-8-sig"))
+        lines = text.split("\n")
+        marks = [mark for mark in "\t;," if mark in text] or [" "]
+        separator = max(marks, key=lambda mark: sum(mark in line for line in lines))
         reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True)
         rows = [[cell.strip() for cell in row] for row in reader]
     except (OSError, UnicodeError, csv.Error) as error:
@@ -1035,11 +1081,24 @@ def read_table(file: Path) -> list[list[str]]:
     return [row + [""] * (width - len(row)) for row in rows if any(row)]
 
 
+def read_tables(file: Path) -> list[list[str]]:
+    """A table's rows. Those of val.csv and test.csv join those of a train.csv like them, with their split added."""
+    rows = read_table(file)
+    found = named_splits(other.stem for other in file.parent.glob(f"*{file.suffix}"))
+    if found.get("train") != file.stem or not rows:
+        return rows
+    joined = []
+    for split, stem in found.items():
+        own = read_table(file.with_stem(stem))
+        joined += [[*row, split] for row in own if len(row) == len(rows[0]) and (split == "train" or row != rows[0])]
+    return joined
+
+
 def file_finder(files: list[str]) -> Callable[[str], list[str]]:
     """A function that gives those of the files that a cell names, with or without their folders and extension."""
     by_ending = defaultdict(list)
     for file in files:
-        folder, name = file.split("/")[-2:]
+        folder, name = unicodedata.normalize("NFC", file).split("/")[-2:]
         for form in (name, os.path.splitext(name)[0]):
             by_ending[form].append(file)
             by_ending[f"{folder}/{form}"].append(file)
@@ -1067,42 +1126,64 @@ def choose_column(rows: list[list[str]], candidates: list[int], choice: str | No
     raise UserError(f"the table of --labels has the columns {columns}: choose with {flag}, by heading or number")
 
 
-def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str, str]:
-    """The label of each file that has a row. `known` has the classes that folders give."""
-    rows = read_table(Path(args.labels))
+def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str, tuple[str, str, str]]:
+    """The label, the split and the group of each file that has a row. `known` has the classes that folders give."""
+    rows = read_table(Path(args.labels)) if args.old_rules else read_tables(Path(args.labels))
     find = file_finder(files)
     hits = [sum(bool(find(cell)) for cell in set(cells)) for cells in zip(*rows, strict=True)]
     if len(hits) < 2 or not any(hits):
-        form = "file names in one column and labels in another, parted by commas, semicolons or tabs"
+        form = "file names in one column and labels in another, parted by commas, semicolons, tabs or spaces"
         raise UserError(f"--labels {args.labels} labels no image of {args.data}: it needs {form}")
     # Labels such as 0 and 1 may happen to be the names of a few files.
     candidates = [column for column, count in enumerate(hits) if 2 * count > max(hits)]
     file_column = choose_column(rows, candidates, args.file_column, "--file-column")
     matched = [row for row in rows if find(row[file_column])]  # which leaves out a title and a header
     values = {column: {row[column] for row in matched} - {""} for column in range(len(hits))}
-    del values[file_column]
-    filled = [column for column in values if values[column]]
-    familiar = [column for column in filled if values[column] <= known]
-    if not filled:
-        raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
-    column = choose_column(rows, familiar or filled, args.label_column, "--label-column")
-    if column not in filled:
-        raise UserError(f"column {column + 1} of {args.labels} labels no image: check --label-column and --file-column")
+    filled = [column for column in values if values[column] and column != file_column]
 
-    labels: dict[str, str] = {}
-    for row in matched:
-        file, *others = find(row[file_column])
-        if others:
+    headings = max(rows[:10], key=lambda row: sum(map(bool, row)))  # not a title
+    splits = [column for column in filled if all(re.match(SPLIT_LIKE, cell.lower()) for cell in values[column])]
+    groups = [column for column in filled if re.fullmatch(GROUP_HEADING, headings[column].lower())]
+    groups.sort(key=lambda column: len(values[column]))  # a patient may have several lesions
+    others = [column for column in filled if column not in splits]
+    if not others:
+        raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
+    label_of = label_reader(rows, headings, {column: values[column] for column in others}, known, args)
+
+    found: dict[str, tuple[str, str, str]] = {}
+    for row in filter(label_of, matched):
+        file, *alike = find(row[file_column])
+        if alike:
             remedy = "name the folder in the table, or give --data the one folder that it is about"
-            raise UserError(f"{row[file_column]} in {args.labels} may be {file} or {others[0]}: {remedy}")
-        if row[column] and labels.setdefault(file, row[column]) != row[column]:
-            raise UserError(f"{args.labels} labels {file} both {labels[file]} and {row[column]}: keep one of the rows")
-    start = next(index for index, row in enumerate(rows) if row[column] in values[column])  # past any header
+            raise UserError(f"{row[file_column]} in {args.labels} may be {file} or {alike[0]}: {remedy}")
+        split = next(iter(named_splits([row[splits[0]]] if splits else [])), "train")
+        group = row[groups[0]] if groups else ""
+        entry = label_of(row), split, group or file
+        if found.setdefault(file, entry) != entry:
+            raise UserError(f"{args.labels} has {file} as both {found[file]} and {entry}: keep one of the rows")
+    labels = {label for label, _, _ in found.values()}
+    start = next((index for index, row in enumerate(rows) if label_of(row) in labels), 0)  # past any header
     lost = len(rows) - start - len(matched)
-    common.remark(
-        f"{args.labels}: labels for {len(labels):,} images in column {column + 1}; {lost:,} rows without a file"
-    )
-    return labels
+    common.remark(f"{args.labels}: labels for {len(found):,} images; {lost:,} rows without a file")
+    return found
+
+
+def label_reader(rows: list, headings: list[str], values: dict[int, set], known: set[str], args: Namespace) -> Callable:
+    """A function that gives a row's label. `values` has the cells of each column that may hold labels."""
+    ones = {"1", "1.0"}
+    is_one_hot = len(values) > 1 and set().union(*values.values()) <= ones | {"0", "0.0"}
+    if is_one_hot and not args.label_column and all(headings[column] not in values[column] for column in values):
+
+        def marked_heading(row: list[str]) -> str:
+            marked = [headings[column] for column in values if row[column] in ones]
+            return marked[0] if len(marked) == 1 else ""
+
+        return marked_heading
+    familiar = [column for column in values if values[column] <= known]
+    column = choose_column(rows, familiar or list(values), args.label_column, "--label-column")
+    if column not in values:
+        raise UserError(f"column {column + 1} of {args.labels} labels no image: check --label-column and --file-column")
+    return lambda row: row[column]
 
 
 def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
@@ -1119,16 +1200,23 @@ def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
         files[split] = [f"{root}/{key}" for key in images.keys]
     by_file = match_table([file for own in files.values() for file in own], known, args)
     for split, images in folders.items():
-        labels = np.array([by_file.get(file, "") for file in files[split]], object)
+        labels, sides, groups = np.array([by_file.get(file, ["", "", ""]) for file in files[split]], object).T
         has_label = labels != ""
-        if has_label.any():
-            splits[split] = replace(images, labels=labels).subset(has_label)
-            common.remark(f"{images.source}: {(~has_label).sum():,} files without a row or a label are left out")
+        if not has_label.any():
+            continue
+        common.remark(f"{images.source}: {(~has_label).sum():,} files without a row or a label are left out")
+        labelled = replace(images, labels=labels, groups=groups)
+        splits[split] = labelled.subset(has_label)
+        if split == "train" and "train" in sides and not args.old_rules:  # a split's folder overrules its rows
+            for side in [side for side in SPLIT_NAMES if side in sides and (side == "train" or side not in folders)]:
+                splits[side] = labelled.subset(sides == side)
     return splits
 
 
 def open_classes(args: Namespace, device: torch.device, photo_size: int) -> "Splits":
     """open_data, with the labels of --labels, and without a test split that has none."""
+    if (args.label_column or args.file_column) and not args.labels:
+        raise UserError("--label-column and --file-column are those of a table: give --labels")
     splits = find_splits(args.data, args)
     if args.labels:
         splits = label_by_table(splits, args)
@@ -1151,10 +1239,6 @@ def main(argv: list[str] | None = None) -> None:
     with common.processes() as device:
         args = parse_args(argv)
         args.precision = common.choose_precision(args.precision, device)
-        if args.top and not args.predict:
-            raise UserError("--top is only for --predict: leave it out")
-        if args.to and args.predict:
-            raise UserError("--to is only for --eval, as --predict prints its rows: leave it out")
         if not args.use:
             return train(args, device)
         checkpoint = common.load_checkpoint(args.checkpoint, args.script)
@@ -1185,6 +1269,8 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validati
 SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
 NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
+IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs reads
+DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
 HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
 
 
@@ -1200,6 +1286,8 @@ class Images(Dataset):
     held: Tensor | None = None
     marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
     pixel_range: list[float] | None = None
+    centre_crop: bool = False
+    groups: np.ndarray | None = None  # alike for images that belong on one side of a split, such as a patient's
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -1210,7 +1298,7 @@ class Images(Dataset):
         if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
             return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
         for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
-            picture = ImageOps.fit(picture, (width, height))
+            picture = ImageOps.fit(picture, (width, height)) if self.centre_crop else picture.resize((width, height))
             pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
         return torch.from_numpy(pixels).movedim(3, 1)
 
@@ -1233,9 +1321,19 @@ class Images(Dataset):
             raise UserError("\n".join(problems))
 
     def subset(self, mask: np.ndarray) -> "Images":
-        labels = None if self.labels is None else self.labels[mask]
-        marks = None if self.marks is None else self.marks[mask]
-        return replace(self, keys=self.keys[mask], labels=labels, marks=marks)
+        columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
+        return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
+
+    def digest(self, index: int) -> int:
+        """Alike for copies. Of a large image only its size and 16 KiB from the middle count, to read little."""
+        key = self.keys[index]
+        if isinstance(self.source, Path):
+            size = (self.source / key).stat().st_size
+            middle = np.fromfile(self.source / key, np.uint8, 2**14, offset=max(size // 2 - 2**13, 0))
+        else:
+            size = self.source[key].size
+            middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
+        return size << 32 | zlib.crc32(middle.data)
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1258,6 +1356,16 @@ class Images(Dataset):
 Splits = dict[str, Images]
 
 
+def check_tiff(file: Path) -> None:
+    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
+    with Image.open(file) as opened:
+        if opened.mode == "RGBA" and np.mean(np.asarray(opened)[..., 3] % 255 > 0) > 0.5:
+            raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
+        first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(opened))
+        if max(others, default=0) >= first:
+            raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+
+
 def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
@@ -1266,8 +1374,8 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         with Image.open(file) as opened:
             if math.prod(opened.size) > 100_000_000:
                 raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            if opened.format == "TIFF" and getattr(opened, "is_animated", False):
-                common.warn_once("some TIFF files have several pages, of which only the first is read")
+            if opened.format == "TIFF":
+                check_tiff(file)
             deep_colour = re.search(r"RGB.?;16", str(opened.tile))
             if deep_colour and pixel_range:
                 raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
@@ -1286,8 +1394,10 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
                 raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = image.convert("RGBA")
+            shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
+            paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
+            image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
     except UserError:
@@ -1297,13 +1407,16 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
 
 
 def check_depth(images: Images) -> None:
-    """Refuse deep images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
+    """Refuse images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
     if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
         raise UserError("--pixel-range takes the value of black and then a larger one of white")
-    deep = [picture for picture in images.pictures(images.spaced(20), 32, strict=False) if picture.info.get("deep")]
+    sample = list(images.pictures(images.spaced(20), 32, strict=False))
+    deep = [picture for picture in sample if picture.info.get("deep")]
     if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
         problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
         raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
+    if sample and np.max([picture.getextrema() for picture in sample]) == 1:
+        raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
 
 def list_images(folder: Path) -> Images:
@@ -1341,6 +1454,7 @@ def list_images(folder: Path) -> Images:
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
     labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
+    labels = [unicodedata.normalize("NFC", label) for label in labels]  # a Mac spells accents in another way
     checksum = common.hash32(sorted(sizes.items()))
     marks = np.array([sizes[name] for name in names])
     return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
@@ -1358,7 +1472,10 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
     return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
-def list_splits(folder: Path) -> Splits:
+def list_splits(folder: Path, old_rules: bool) -> Splits:
+    for entry in folder.iterdir():
+        if named_splits([entry.name]) and not entry.exists():
+            raise UserError(f"{entry} is a link to {entry.readlink()}, which is missing: mount it, or remove the link")
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
@@ -1373,22 +1490,26 @@ def list_splits(folder: Path) -> Splits:
     if found and others:
         common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
     splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if "train" in splits:
-        refuse_inner_splits(splits["train"])
+    if "train" in splits and not old_rules:
+        check_layout(splits["train"])
     return splits
 
 
-def refuse_inner_splits(train: Images) -> None:
-    """They would be taken for classes, or be trained on."""
+def check_layout(train: Images) -> None:
+    """Refuse folders that would wrongly be taken for classes, or be trained on."""
     children = defaultdict(set)
     for directory in set(map(os.path.dirname, train.keys)):
-        for path in [Path(directory), *Path(directory).parents]:
+        for path in [Path(directory), *Path(directory).parents][:-1]:
             children[path.parent].add(path.name)
-    for parent in sorted(children):
-        found = named_splits(children[parent])
-        if found.keys() - {"train"}:
-            problem = f"{train.source / parent} holds {', '.join(found.values())}, which would be trained on"
-            raise UserError(f"{problem}: give --data a folder with train beside val or test, or rename them")
+    for parent in sorted(children, reverse=True):
+        names = sorted(children[parent])
+        problem = f"{train.source / parent} holds {', '.join(names[:9])}"
+        all_like_splits = all(re.match(r"(?i:(train|val|test)(ing|id|idation)?)(?![a-z])", name) for name in names)
+        if named_splits(names).keys() - {"train"} or (all_like_splits and len(names) > 1):
+            remedy = "give --data a folder with train beside val or test, or rename them"
+            raise UserError(f"{problem}, which would all be trained on: {remedy}")
+        if len(names) > 1 and {"images", "imgs"} & set(map(str.lower, names)):
+            raise UserError(f"{problem}, which would all be taken for images: give --data a folder of images alone")
 
 
 def share_listing(splits: Splits) -> Splits:
@@ -1511,7 +1632,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
-        splits = share_listing(list_splits(path) if RANK == 0 else {})
+        splits = share_listing(list_splits(path, args.old_rules) if RANK == 0 else {})
     elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
         splits = array_splits(path)
     else:
@@ -1521,39 +1642,82 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
         images.pixel_range = args.pixel_range
+        images.centre_crop = args.centre_crop
     return splits
 
 
-def hold_out(images: Images, fraction: float) -> Splits:
+def first_alike(values: np.ndarray) -> np.ndarray:
+    """For each value, the index of the first that equals it."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
+    """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
+    own = torch.tensor([images.digest(index) for index in range(RANK, len(images), WORLD)], dtype=torch.long)
+    leaders = first_alike(common.gather(own, len(images)).numpy())  # each image goes where its leader does
+    if images.groups is not None:
+        leaders = first_alike(images.groups)[leaders]
+    is_val = is_val[leaders]
+    if images.labels is None or len(set(images.labels)) > 0.9 * len(images):  # such labels are no classes
+        return is_val
+    classes = first_alike(images.labels)
+    untrained = ~np.isin(classes, classes[~is_val])
+    return is_val & ~np.isin(leaders, leaders[untrained])
+
+
+def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
+    fraction = args.val_fraction
     if isinstance(images.source, Path):
         is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
     else:
         is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
+    if not args.old_rules and not is_val.all():
+        is_val = mend_cut(images, is_val)
     if is_val.sum() in (0, count):
         common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
         return {"train": images}
     return {"train": images.subset(~is_val), "val": images.subset(is_val)}
 
 
+def complete_splits(splits: Splits, args: Namespace) -> Splits:
+    """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
+    if "train" not in splits:
+        return splits
+    signs = [os.path.abspath(args.data), splits["train"].checksum]  # either may change while the data stays the run's
+    if not args.eval:
+        args.trained_on = signs
+    elif len(splits) == 1 and "trained_on" in args and not set(signs) & set(args.trained_on):
+        return {"all": splits["train"]}
+    if "val" in splits or not args.val_fraction:
+        return splits
+    return hold_out(splits.pop("train"), args) | splits
+
+
+def has_colour(images: Images) -> bool:
+    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
+        return False
+    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
+    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
+    return any(common.from_all_ranks(found, patient=True))
+
+
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
+    """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
-    sizes = set()
-    colour = False
-    for picture in images.pictures(images.spaced(200), 129, strict=False):  # still past 128 if the original is
-        sizes.add(picture.size)
-        colour |= np.ptp(np.asarray(picture), axis=2).any()
-        if colour and max(picture.size) > 128:
-            break
+    sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
+    sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    args.channels = getattr(args, "channels", 3 if colour else 1)
+    if "channels" not in args:
+        args.channels = 3 if has_colour(images) else 1
     args.image_size = args.image_size or (height if height == width else [height, width])
 
 
@@ -1620,10 +1784,7 @@ def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZ
 
 def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
     """Hold out val, choose the shape, say what was found, and decode it if it is small."""
-    if "train" in splits and "val" not in splits and args.val_fraction:
-        if args.eval and "test" not in splits:
-            common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
-        splits = hold_out(splits.pop("train"), args.val_fraction) | splits
+    splits = complete_splits(splits, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
@@ -1650,25 +1811,27 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     if path.is_dir():
         images = list_images(path)
     elif path.suffix.lower() in (".npz", ".npy"):
-        parts: Any = [split.source for split in array_splits(path).values()]
+        splits = array_splits(path)
+        parts: Any = [split.source for split in splits.values()]
         if len({part.shape[1:] for part in parts}) != 1:
             raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
         pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
-        images = from_array(pixels, None, str(path))
+        labels = np.repeat(list(splits), list(map(len, parts))) if len(parts) > 1 else None  # as a folder's would be
+        images = from_array(pixels, labels, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range, centre_crop=args.centre_crop)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
     if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
-        common.warn_once(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
+        common.warn_once(f"images are scaled to the model's {height} x {width} pixels")
     return images
 
 
 def scored_split(data: Splits) -> str:
     """The one that --eval scores."""
-    return next(split for split in ("test", "val", "train") if split in data)
+    return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
 def fingerprint(*datasets: Splits) -> int:
@@ -1720,10 +1883,12 @@ def load(images: Dataset, batches: Iterable, workers: int, device: torch.device)
         num_workers=workers,
         collate_fn=common.hand_over if workers else None,
         multiprocessing_context=common.WorkerContext() if workers else None,
-        pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    return (torch.as_tensor(pixels).to(device, non_blocking=True) for pixels in common.start_workers(loader))
+    loaded = (torch.as_tensor(pixels) for pixels in common.start_workers(loader))
+    if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
+        loaded = (pixels.pin_memory() for pixels in loaded)
+    return (pixels.to(device, non_blocking=True) for pixels in loaded)
 
 
 if __name__ == "__main__":

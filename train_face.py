@@ -25,6 +25,7 @@ import os
 import pickle
 import re
 import struct
+import unicodedata
 import zipfile
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
@@ -39,7 +40,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
-from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
@@ -49,7 +50,7 @@ import common
 from common import RANK, WORLD, UserError
 
 RECIPES = {"muon": (0.015, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}  # the backbone's --lr and --weight-decay
-STEPS = 1200  # the default length, unless EPOCHS are over sooner
+STEPS = 1200  # the default length, but at least one epoch and at most EPOCHS
 EPOCHS = 60
 PHOTO_SIZE = 56  # the small model's default --image-size for anything over 64 pixels; the others have 112
 
@@ -72,6 +73,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help="a folder, a list, a .rec, a .npz, glyphs or a named set")
     add("--val-fraction", type=share, help="share of people held out if there is no val; None: 0.1, or 0 with --pairs")
     add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
+    add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
     add("--lr", type=amount, help=f"the backbone's peak rate; None: by optimiser, as (rate, decay) in {RECIPES}")
@@ -98,7 +100,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.add_argument_group("how it runs").add_argument
     add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on; None: val")
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--steps", type=count, help=f"length in updates; None: --epochs, or {STEPS} within 1 to {EPOCHS} epochs")
     add("--epochs", type=count, help="length in passes over the data")
     add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
@@ -123,7 +125,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--identify", type=Path, metavar="PATH", help="print the nearest person of --gallery for each image")
     uses.add_argument("--gallery", type=Path, metavar="FOLDER", help="for --identify: a sub-folder for each person")
     uses.add_argument("--to", default="embeddings.npz", metavar="FILE", help="where --embed writes")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "embed", "verify", "identify"])
+    # Each use, and the other flags that it reads. Any further one is refused.
+    reads = {
+        "eval": f"{DATA_FLAGS} pairs",
+        "embed": f"{IMAGE_FLAGS} to",
+        "verify": IMAGE_FLAGS,
+        "identify": f"{IMAGE_FLAGS} gallery",
+    }
+    return common.settle(parser, argv, experiment, __file__, reads)
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -138,10 +147,11 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
     return in_range
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
+def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
+    """The number of steps, for `count` training images. By default each of them is seen at least once."""
+    steps = math.ceil((args.epochs or epochs) * count / args.batch_size)
+    most = max(STEPS, math.ceil(count / args.batch_size))
+    return args.steps or (steps if args.epochs else min(steps, most))
 
 
 def complete_settings(args: Namespace) -> None:
@@ -597,9 +607,10 @@ def validate(model: Backbone, sets: dict[str, dict[str, Pairs]], run: common.Run
 # ---- Training ----
 
 
-def uniform(rows: int, count: int, device: torch.device) -> Tensor:
+def uniform(rows: int, count: int, images: Tensor) -> Tensor:
     """(rows, B) uniform numbers, drawn for all `count` images so that the number of processes changes nothing."""
-    return common.shard(torch.rand(count, rows, device=device)).T
+    draws = torch.rand(count, rows, device=images.device)
+    return draws.T if len(images) == count else common.shard(draws).T
 
 
 def random_boxes(images: Tensor, count: int, area: Tensor) -> Tensor:
@@ -610,14 +621,14 @@ def random_boxes(images: Tensor, count: int, area: Tensor) -> Tensor:
         positions = (torch.arange(side, device=images.device) + 0.5) / side
         return (positions - centres[:, None]).abs() < reach  # (B, side)
 
-    y, x = uniform(2, count, images.device)
+    y, x = uniform(2, count, images)
     height, width = images.shape[2:]
     return inside(y, height)[:, None, :, None] & inside(x, width)[:, None, None]
 
 
 def jitter_faces(images: Tensor, count: int, strength: float) -> Tensor:
     """A flip, small changes of pose and light, and a grey box. Larger crops would undo the alignment."""
-    draws = 2 * uniform(9, count, images.device) - 1  # (9, B), from -1 to 1
+    draws = 2 * uniform(9, count, images) - 1  # (9, B), from -1 to 1
     mirrored = draws[0].view(-1, 1, 1, 1) < 0
     images = torch.where(mirrored, images.flip(3), images)
     if not strength:
@@ -709,7 +720,9 @@ def train(args: Namespace, device: torch.device) -> None:
     run.resume(model=model, optimizer=optimizer, scaler=scaler, head=head, **parts)
     if args.init and run.step == 0:
         weights, _ = common.read_weights(args.init)
-        common.take_weights(model, weights, args.init)
+        fresh = common.take_weights(model, weights, args.init)
+        if any(name.startswith("layers.") for name in fresh):
+            raise UserError(f"--init {args.init} does not fit this backbone: give its own --model and --width")
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, sets, run)
 
@@ -1080,7 +1093,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
+        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
 
 
@@ -1129,7 +1142,8 @@ def read_people(file: Path) -> "Images":
         if len(fields) != 2:
             raise UserError(f"{place} is not `path identity`: mend it, with a tab between the two if they have spaces")
         if not os.path.isfile(file.parent / fields[0]):
-            raise UserError(f"{place} names {fields[0]!r:.200}, which is not beside the list: mend or remove the line")
+            found = find_listed_image(fields[:1], [file.parent], place)
+            fields[0] = os.path.relpath(found, file.parent)
         rows.append(fields)
     if not rows:
         raise UserError(f"{file} is empty: it needs `path identity` lines")
@@ -1150,6 +1164,7 @@ def find_people(args: Namespace) -> "Splits":
     else:
         return find_splits(args.data, args)
     images.pixel_range = args.pixel_range
+    images.centre_crop = args.centre_crop
     return {"train": images}
 
 
@@ -1185,12 +1200,17 @@ def trained_people(splits: "Splits", args: Namespace) -> set[str]:
 
 
 def find_listed_image(choices: list[str], roots: list[Path], place: str) -> Path:
-    """The first of these names that is a file under one of the roots."""
-    for name in choices:
-        for root in roots:
+    """The first of these names that is a file under one of the roots, or else under the first one's parent.
+
+    A list from another machine is read too: a path may lose its first folders, but never its last.
+    """
+    parts = choices[0].split("/")
+    endings = ["/".join(parts[start:]) for start in range(1, len(parts) - 1)]
+    for name in choices + endings:
+        for root in [*roots, roots[0].absolute().parent]:
             if os.path.isfile(root / name):
                 return (root / name).absolute()
-    raise UserError(f"{place} names {choices[0]}, which is not in {' or '.join(map(str, roots))}: add it")
+    raise UserError(f"{place} names {choices[0]:.200}, which is not in {' or '.join(map(str, roots))}: add it")
 
 
 def lfw_files(person: str, number: str) -> list[str]:
@@ -1298,6 +1318,7 @@ def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[s
     for named in sets.values():
         for name, pairs in named.items():
             pairs.images.pixel_range = args.pixel_range
+            pairs.images.centre_crop = args.centre_crop
             check_depth(pairs.images)
             listed = replace(pairs.images)  # keeps sizes as its marks, as train does if it streams
             prepare({name: pairs.images}, args, device)
@@ -1307,6 +1328,8 @@ def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[s
             seen = trained.intersection(class_names({"train": pairs.images}))
             if seen:
                 people = f"{len(seen)} people of {name}, such as {min(seen)},"
+                if args.pairs and named is sets["val"] and not (args.eval or args.old_rules):
+                    raise UserError(f"{people} are also trained on: take them out of --data, or give other --pairs")
                 common.remark(f"warning: {people} are also trained on, so its figures are too good")
     return sets
 
@@ -1438,12 +1461,24 @@ def packed_images(read: Callable[[int], bytes], file: Path, *fields: Any) -> "Im
     return PackedImages(file, *fields)
 
 
+class PickledArray(bytearray):
+    """Stands in for NumPy's arrays and their types in a pickle, and keeps their bytes alone."""
+
+    def __init__(self, *parts: Any) -> None:
+        self.__setstate__(parts)
+
+    def __setstate__(self, parts: tuple) -> None:
+        self[:] = max((part for part in parts if isinstance(part, bytes | bytearray)), key=len, default=b"")
+
+
 class PlainUnpickler(pickle.Unpickler):
     """Loads lists, bytes and numbers. A pickle can run only what find_class gives it."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
             return lambda text, _: text.encode("latin-1")
+        if module.startswith("numpy") and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return PickledArray
         raise ValueError(f"it holds {module}.{name}, which cannot be loaded safely")
 
 
@@ -1461,7 +1496,9 @@ def read_packed_pairs(file: Path) -> Pairs:
     places = [first_place.setdefault(content, place) for place, content in enumerate(contents)]
     keys, rows = np.unique(places, return_inverse=True)
     images = packed_images(contents.__getitem__, file, keys, None, zlib.crc32(raw))
-    return Pairs(images, torch.from_numpy(rows).view(-1, 2), torch.tensor(same).bool(), torch.arange(len(same)) % 10)
+    images.marks = np.full(len(keys), -2)  # no file's size, or these would pass for a pack's records of the same keys
+    is_same = torch.tensor(list(same)).bool()
+    return Pairs(images, torch.from_numpy(rows).view(-1, 2), is_same, torch.arange(len(same)) % 10)
 
 
 # ---- Entry points ----
@@ -1517,6 +1554,8 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validati
 SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
 NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
+IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs reads
+DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
 HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
 
 
@@ -1532,6 +1571,8 @@ class Images(Dataset):
     held: Tensor | None = None
     marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
     pixel_range: list[float] | None = None
+    centre_crop: bool = False
+    groups: np.ndarray | None = None  # alike for images that belong on one side of a split, such as a patient's
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -1542,7 +1583,7 @@ class Images(Dataset):
         if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
             return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
         for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
-            picture = ImageOps.fit(picture, (width, height))
+            picture = ImageOps.fit(picture, (width, height)) if self.centre_crop else picture.resize((width, height))
             pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
         return torch.from_numpy(pixels).movedim(3, 1)
 
@@ -1565,9 +1606,19 @@ class Images(Dataset):
             raise UserError("\n".join(problems))
 
     def subset(self, mask: np.ndarray) -> "Images":
-        labels = None if self.labels is None else self.labels[mask]
-        marks = None if self.marks is None else self.marks[mask]
-        return replace(self, keys=self.keys[mask], labels=labels, marks=marks)
+        columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
+        return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
+
+    def digest(self, index: int) -> int:
+        """Alike for copies. Of a large image only its size and 16 KiB from the middle count, to read little."""
+        key = self.keys[index]
+        if isinstance(self.source, Path):
+            size = (self.source / key).stat().st_size
+            middle = np.fromfile(self.source / key, np.uint8, 2**14, offset=max(size // 2 - 2**13, 0))
+        else:
+            size = self.source[key].size
+            middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
+        return size << 32 | zlib.crc32(middle.data)
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1590,6 +1641,16 @@ class Images(Dataset):
 Splits = dict[str, Images]
 
 
+def check_tiff(file: Path) -> None:
+    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
+    with Image.open(file) as opened:
+        if opened.mode == "RGBA" and np.mean(np.asarray(opened)[..., 3] % 255 > 0) > 0.5:
+            raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
+        first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(opened))
+        if max(others, default=0) >= first:
+            raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+
+
 def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
@@ -1598,8 +1659,8 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         with Image.open(file) as opened:
             if math.prod(opened.size) > 100_000_000:
                 raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            if opened.format == "TIFF" and getattr(opened, "is_animated", False):
-                common.warn_once("some TIFF files have several pages, of which only the first is read")
+            if opened.format == "TIFF":
+                check_tiff(file)
             deep_colour = re.search(r"RGB.?;16", str(opened.tile))
             if deep_colour and pixel_range:
                 raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
@@ -1618,8 +1679,10 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
                 raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = image.convert("RGBA")
+            shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
+            paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
+            image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
     except UserError:
@@ -1629,13 +1692,16 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
 
 
 def check_depth(images: Images) -> None:
-    """Refuse deep images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
+    """Refuse images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
     if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
         raise UserError("--pixel-range takes the value of black and then a larger one of white")
-    deep = [picture for picture in images.pictures(images.spaced(20), 32, strict=False) if picture.info.get("deep")]
+    sample = list(images.pictures(images.spaced(20), 32, strict=False))
+    deep = [picture for picture in sample if picture.info.get("deep")]
     if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
         problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
         raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
+    if sample and np.max([picture.getextrema() for picture in sample]) == 1:
+        raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
 
 def list_images(folder: Path) -> Images:
@@ -1673,6 +1739,7 @@ def list_images(folder: Path) -> Images:
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
     labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
+    labels = [unicodedata.normalize("NFC", label) for label in labels]  # a Mac spells accents in another way
     checksum = common.hash32(sorted(sizes.items()))
     marks = np.array([sizes[name] for name in names])
     return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
@@ -1690,7 +1757,10 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
     return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
-def list_splits(folder: Path) -> Splits:
+def list_splits(folder: Path, old_rules: bool) -> Splits:
+    for entry in folder.iterdir():
+        if named_splits([entry.name]) and not entry.exists():
+            raise UserError(f"{entry} is a link to {entry.readlink()}, which is missing: mount it, or remove the link")
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
@@ -1705,22 +1775,26 @@ def list_splits(folder: Path) -> Splits:
     if found and others:
         common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
     splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if "train" in splits:
-        refuse_inner_splits(splits["train"])
+    if "train" in splits and not old_rules:
+        check_layout(splits["train"])
     return splits
 
 
-def refuse_inner_splits(train: Images) -> None:
-    """They would be taken for classes, or be trained on."""
+def check_layout(train: Images) -> None:
+    """Refuse folders that would wrongly be taken for classes, or be trained on."""
     children = defaultdict(set)
     for directory in set(map(os.path.dirname, train.keys)):
-        for path in [Path(directory), *Path(directory).parents]:
+        for path in [Path(directory), *Path(directory).parents][:-1]:
             children[path.parent].add(path.name)
-    for parent in sorted(children):
-        found = named_splits(children[parent])
-        if found.keys() - {"train"}:
-            problem = f"{train.source / parent} holds {', '.join(found.values())}, which would be trained on"
-            raise UserError(f"{problem}: give --data a folder with train beside val or test, or rename them")
+    for parent in sorted(children, reverse=True):
+        names = sorted(children[parent])
+        problem = f"{train.source / parent} holds {', '.join(names[:9])}"
+        all_like_splits = all(re.match(r"(?i:(train|val|test)(ing|id|idation)?)(?![a-z])", name) for name in names)
+        if named_splits(names).keys() - {"train"} or (all_like_splits and len(names) > 1):
+            remedy = "give --data a folder with train beside val or test, or rename them"
+            raise UserError(f"{problem}, which would all be trained on: {remedy}")
+        if len(names) > 1 and {"images", "imgs"} & set(map(str.lower, names)):
+            raise UserError(f"{problem}, which would all be taken for images: give --data a folder of images alone")
 
 
 def share_listing(splits: Splits) -> Splits:
@@ -1843,7 +1917,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
-        splits = share_listing(list_splits(path) if RANK == 0 else {})
+        splits = share_listing(list_splits(path, args.old_rules) if RANK == 0 else {})
     elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
         splits = array_splits(path)
     else:
@@ -1853,39 +1927,82 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
         images.pixel_range = args.pixel_range
+        images.centre_crop = args.centre_crop
     return splits
 
 
-def hold_out(images: Images, fraction: float) -> Splits:
+def first_alike(values: np.ndarray) -> np.ndarray:
+    """For each value, the index of the first that equals it."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
+    """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
+    own = torch.tensor([images.digest(index) for index in range(RANK, len(images), WORLD)], dtype=torch.long)
+    leaders = first_alike(common.gather(own, len(images)).numpy())  # each image goes where its leader does
+    if images.groups is not None:
+        leaders = first_alike(images.groups)[leaders]
+    is_val = is_val[leaders]
+    if images.labels is None or len(set(images.labels)) > 0.9 * len(images):  # such labels are no classes
+        return is_val
+    classes = first_alike(images.labels)
+    untrained = ~np.isin(classes, classes[~is_val])
+    return is_val & ~np.isin(leaders, leaders[untrained])
+
+
+def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
+    fraction = args.val_fraction
     if isinstance(images.source, Path):
         is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
     else:
         is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
+    if not args.old_rules and not is_val.all():
+        is_val = mend_cut(images, is_val)
     if is_val.sum() in (0, count):
         common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
         return {"train": images}
     return {"train": images.subset(~is_val), "val": images.subset(is_val)}
 
 
+def complete_splits(splits: Splits, args: Namespace) -> Splits:
+    """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
+    if "train" not in splits:
+        return splits
+    signs = [os.path.abspath(args.data), splits["train"].checksum]  # either may change while the data stays the run's
+    if not args.eval:
+        args.trained_on = signs
+    elif len(splits) == 1 and "trained_on" in args and not set(signs) & set(args.trained_on):
+        return {"all": splits["train"]}
+    if "val" in splits or not args.val_fraction:
+        return splits
+    return hold_out(splits.pop("train"), args) | splits
+
+
+def has_colour(images: Images) -> bool:
+    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
+        return False
+    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
+    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
+    return any(common.from_all_ranks(found, patient=True))
+
+
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
+    """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
-    sizes = set()
-    colour = False
-    for picture in images.pictures(images.spaced(200), 129, strict=False):  # still past 128 if the original is
-        sizes.add(picture.size)
-        colour |= np.ptp(np.asarray(picture), axis=2).any()
-        if colour and max(picture.size) > 128:
-            break
+    sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
+    sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    args.channels = getattr(args, "channels", 3 if colour else 1)
+    if "channels" not in args:
+        args.channels = 3 if has_colour(images) else 1
     args.image_size = args.image_size or (height if height == width else [height, width])
 
 
@@ -1952,10 +2069,7 @@ def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZ
 
 def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
     """Hold out val, choose the shape, say what was found, and decode it if it is small."""
-    if "train" in splits and "val" not in splits and args.val_fraction:
-        if args.eval and "test" not in splits:
-            common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
-        splits = hold_out(splits.pop("train"), args.val_fraction) | splits
+    splits = complete_splits(splits, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
@@ -1982,25 +2096,27 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     if path.is_dir():
         images = list_images(path)
     elif path.suffix.lower() in (".npz", ".npy"):
-        parts: Any = [split.source for split in array_splits(path).values()]
+        splits = array_splits(path)
+        parts: Any = [split.source for split in splits.values()]
         if len({part.shape[1:] for part in parts}) != 1:
             raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
         pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
-        images = from_array(pixels, None, str(path))
+        labels = np.repeat(list(splits), list(map(len, parts))) if len(parts) > 1 else None  # as a folder's would be
+        images = from_array(pixels, labels, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range, centre_crop=args.centre_crop)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
     if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
-        common.warn_once(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
+        common.warn_once(f"images are scaled to the model's {height} x {width} pixels")
     return images
 
 
 def scored_split(data: Splits) -> str:
     """The one that --eval scores."""
-    return next(split for split in ("test", "val", "train") if split in data)
+    return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
 def fingerprint(*datasets: Splits) -> int:
@@ -2052,10 +2168,12 @@ def load(images: Dataset, batches: Iterable, workers: int, device: torch.device)
         num_workers=workers,
         collate_fn=common.hand_over if workers else None,
         multiprocessing_context=common.WorkerContext() if workers else None,
-        pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    return (torch.as_tensor(pixels).to(device, non_blocking=True) for pixels in common.start_workers(loader))
+    loaded = (torch.as_tensor(pixels) for pixels in common.start_workers(loader))
+    if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
+        loaded = (pixels.pin_memory() for pixels in loaded)
+    return (pixels.to(device, non_blocking=True) for pixels in loaded)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ import itertools
 import math
 import os
 import re
+import unicodedata
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter, defaultdict
@@ -35,7 +36,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
-from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
@@ -45,7 +46,7 @@ import common
 from common import RANK, WORLD, UserError
 
 FISHER_IMAGES = 512  # of each task, at a backward pass each
-STEPS = 5000  # the default length, unless EPOCHS are over sooner
+STEPS = 5000  # the default length, but at least one epoch and at most EPOCHS
 EPOCHS = 150
 PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed sizes
 
@@ -67,6 +68,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=128, help="samples per update over all processes, replayed ones included")
     add("--lr", type=amount, default=3e-3, help="peak learning rate, which rises and falls in each task")
@@ -89,7 +91,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in optimiser updates; None: --epochs, or {EPOCHS} epochs up to {STEPS}")
+    add("--steps", type=count, help=f"length in updates; None: --epochs, or {STEPS} within 1 to {EPOCHS} epochs")
     add("--epochs", type=count, help="length in passes over the data")
     add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
@@ -110,7 +112,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--eval", action="store_true", help="print the metrics on test, or else on val")
     add("--sample", type=count, metavar="N", help="write N images, drawn by --seed from the prior")
     uses.add_argument("--to", metavar="DIR", help="where to write them; None: samples")
-    return common.settle(parser, argv, experiment, __file__, ["eval", "sample"])
+    # Each use, and the other flags that it reads. Any further one is refused.
+    reads = {"eval": DATA_FLAGS, "sample": "seed to"}
+    return common.settle(parser, argv, experiment, __file__, reads)
 
 
 def number(kind: type, least: float, most: float = 1e18) -> Any:
@@ -125,10 +129,11 @@ def number(kind: type, least: float, most: float = 1e18) -> Any:
     return in_range
 
 
-def run_length(args: Namespace, count: int) -> int:
-    """The number of steps, for `count` training images."""
-    steps = math.ceil((args.epochs or EPOCHS) * count / args.batch_size)
-    return args.steps or (steps if args.epochs else min(steps, STEPS))
+def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
+    """The number of steps, for `count` training images. By default each of them is seen at least once."""
+    steps = math.ceil((args.epochs or epochs) * count / args.batch_size)
+    most = max(STEPS, math.ceil(count / args.batch_size))
+    return args.steps or (steps if args.epochs else min(steps, most))
 
 
 def open_experiment(args: Namespace, device: torch.device) -> "Splits":
@@ -443,7 +448,8 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
         warmup = 0.05 * steps
     rise = step / max(warmup, step)
     if shape == "trapezoid":
-        return min(rise, 2 * (steps - step + 1) / steps)
+        falling_steps = min(steps / 2, max(steps + 1 - warmup, 1))  # the fall waits for the end of a long warm-up
+        return min(rise, (steps - step + 1) / falling_steps)
     if shape == "cosine" and step > warmup:
         return (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
     return rise
@@ -650,18 +656,38 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"--data {args.data} has the classes {', '.join(unknown)}, which this model has not: {remedy}")
+        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
+
+
+def refuse_doubtful_classes(train: "Images", classes: list[str]) -> None:
+    """Those that are probably not what was meant."""
+    if len(classes) > max(0.9 * len(train), 10):
+        raise UserError("nearly every image has a label of its own, as measurements or ids do: give classes")
+    spellings: dict[Any, str] = {}
+    for name in classes:
+        meaning: Any = name.casefold() if len(name) > 1 else name  # a and A may be two letters to tell apart
+        with contextlib.suppress(ValueError):
+            meaning = float(name)
+        if spellings.setdefault(meaning, name) != name:
+            raise UserError(f"the classes {spellings[meaning]} and {name} are two spellings of one: use one of them")
+    folders = {Path(os.path.dirname(name)).parts[:2] for name in train.names}
+    inner = sorted(parts for parts in folders if len(parts) == 2 and parts[0] in classes)
+    if len({name for _, name in inner}) == len(folders) > len(classes):  # no image is loose, and no name comes twice
+        problem = f"the classes may be folders such as {inner[0][0]}, or those in them, such as {'/'.join(inner[0])}"
+        raise UserError(f"{problem}: put the images straight into a folder for each class")
 
 
 def check_classes(data: "Splits", args: Namespace) -> None:
     """Fail now rather than in the last evaluation, and warn of classes that have no training image."""
     numbers = {split: class_numbers(images, args) for split, images in data.items()}
+    if not args.old_rules:
+        refuse_doubtful_classes(data["train"], args.classes)
     counts = numbers["train"].bincount(minlength=len(args.classes))
     untrained = [name for name, count in zip(args.classes, counts, strict=True) if not count]
     if untrained:
         some = ", ".join(untrained[:20])
-        common.remark(f"warning: {len(untrained)} classes are never trained on ({some}): lower --val-fraction")
+        common.remark(f"warning: {len(untrained)} classes are never trained on ({some}): add images of them")
 
 
 def drop_unlabelled_test(data: "Splits") -> "Splits":
@@ -747,6 +773,8 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validati
 SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
 NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
+IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs reads
+DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
 HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
 
 
@@ -762,6 +790,8 @@ class Images(Dataset):
     held: Tensor | None = None
     marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
     pixel_range: list[float] | None = None
+    centre_crop: bool = False
+    groups: np.ndarray | None = None  # alike for images that belong on one side of a split, such as a patient's
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -772,7 +802,7 @@ class Images(Dataset):
         if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
             return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
         for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
-            picture = ImageOps.fit(picture, (width, height))
+            picture = ImageOps.fit(picture, (width, height)) if self.centre_crop else picture.resize((width, height))
             pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
         return torch.from_numpy(pixels).movedim(3, 1)
 
@@ -795,9 +825,19 @@ class Images(Dataset):
             raise UserError("\n".join(problems))
 
     def subset(self, mask: np.ndarray) -> "Images":
-        labels = None if self.labels is None else self.labels[mask]
-        marks = None if self.marks is None else self.marks[mask]
-        return replace(self, keys=self.keys[mask], labels=labels, marks=marks)
+        columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
+        return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
+
+    def digest(self, index: int) -> int:
+        """Alike for copies. Of a large image only its size and 16 KiB from the middle count, to read little."""
+        key = self.keys[index]
+        if isinstance(self.source, Path):
+            size = (self.source / key).stat().st_size
+            middle = np.fromfile(self.source / key, np.uint8, 2**14, offset=max(size // 2 - 2**13, 0))
+        else:
+            size = self.source[key].size
+            middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
+        return size << 32 | zlib.crc32(middle.data)
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -820,6 +860,16 @@ class Images(Dataset):
 Splits = dict[str, Images]
 
 
+def check_tiff(file: Path) -> None:
+    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
+    with Image.open(file) as opened:
+        if opened.mode == "RGBA" and np.mean(np.asarray(opened)[..., 3] % 255 > 0) > 0.5:
+            raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
+        first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(opened))
+        if max(others, default=0) >= first:
+            raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+
+
 def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
@@ -828,8 +878,8 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
         with Image.open(file) as opened:
             if math.prod(opened.size) > 100_000_000:
                 raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            if opened.format == "TIFF" and getattr(opened, "is_animated", False):
-                common.warn_once("some TIFF files have several pages, of which only the first is read")
+            if opened.format == "TIFF":
+                check_tiff(file)
             deep_colour = re.search(r"RGB.?;16", str(opened.tile))
             if deep_colour and pixel_range:
                 raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
@@ -848,8 +898,10 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
                 raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
             image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = image.convert("RGBA")
+            shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
+            paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
+            image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
         image.info["deep"] = deep or deep_colour is not None
         return image.convert("RGB")
     except UserError:
@@ -859,13 +911,16 @@ def read_image(file: Path, least_side: int, pixel_range: list[float] | None = No
 
 
 def check_depth(images: Images) -> None:
-    """Refuse deep images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
+    """Refuse images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
     if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
         raise UserError("--pixel-range takes the value of black and then a larger one of white")
-    deep = [picture for picture in images.pictures(images.spaced(20), 32, strict=False) if picture.info.get("deep")]
+    sample = list(images.pictures(images.spaced(20), 32, strict=False))
+    deep = [picture for picture in sample if picture.info.get("deep")]
     if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
         problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
         raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
+    if sample and np.max([picture.getextrema() for picture in sample]) == 1:
+        raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
 
 def list_images(folder: Path) -> Images:
@@ -903,6 +958,7 @@ def list_images(folder: Path) -> Images:
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
     labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
+    labels = [unicodedata.normalize("NFC", label) for label in labels]  # a Mac spells accents in another way
     checksum = common.hash32(sorted(sizes.items()))
     marks = np.array([sizes[name] for name in names])
     return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
@@ -920,7 +976,10 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
     return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
-def list_splits(folder: Path) -> Splits:
+def list_splits(folder: Path, old_rules: bool) -> Splits:
+    for entry in folder.iterdir():
+        if named_splits([entry.name]) and not entry.exists():
+            raise UserError(f"{entry} is a link to {entry.readlink()}, which is missing: mount it, or remove the link")
     subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
     found = named_splits(subs)
     others = [name for name in subs if name not in found.values()]
@@ -935,22 +994,26 @@ def list_splits(folder: Path) -> Splits:
     if found and others:
         common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
     splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if "train" in splits:
-        refuse_inner_splits(splits["train"])
+    if "train" in splits and not old_rules:
+        check_layout(splits["train"])
     return splits
 
 
-def refuse_inner_splits(train: Images) -> None:
-    """They would be taken for classes, or be trained on."""
+def check_layout(train: Images) -> None:
+    """Refuse folders that would wrongly be taken for classes, or be trained on."""
     children = defaultdict(set)
     for directory in set(map(os.path.dirname, train.keys)):
-        for path in [Path(directory), *Path(directory).parents]:
+        for path in [Path(directory), *Path(directory).parents][:-1]:
             children[path.parent].add(path.name)
-    for parent in sorted(children):
-        found = named_splits(children[parent])
-        if found.keys() - {"train"}:
-            problem = f"{train.source / parent} holds {', '.join(found.values())}, which would be trained on"
-            raise UserError(f"{problem}: give --data a folder with train beside val or test, or rename them")
+    for parent in sorted(children, reverse=True):
+        names = sorted(children[parent])
+        problem = f"{train.source / parent} holds {', '.join(names[:9])}"
+        all_like_splits = all(re.match(r"(?i:(train|val|test)(ing|id|idation)?)(?![a-z])", name) for name in names)
+        if named_splits(names).keys() - {"train"} or (all_like_splits and len(names) > 1):
+            remedy = "give --data a folder with train beside val or test, or rename them"
+            raise UserError(f"{problem}, which would all be trained on: {remedy}")
+        if len(names) > 1 and {"images", "imgs"} & set(map(str.lower, names)):
+            raise UserError(f"{problem}, which would all be taken for images: give --data a folder of images alone")
 
 
 def share_listing(splits: Splits) -> Splits:
@@ -1073,7 +1136,7 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
     path = Path(data)
     if path.is_dir():
-        splits = share_listing(list_splits(path) if RANK == 0 else {})
+        splits = share_listing(list_splits(path, args.old_rules) if RANK == 0 else {})
     elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
         splits = array_splits(path)
     else:
@@ -1083,39 +1146,82 @@ def find_splits(data: str | Path, args: Namespace) -> Splits:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
     for images in splits.values():
         images.pixel_range = args.pixel_range
+        images.centre_crop = args.centre_crop
     return splits
 
 
-def hold_out(images: Images, fraction: float) -> Splits:
+def first_alike(values: np.ndarray) -> np.ndarray:
+    """For each value, the index of the first that equals it."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
+    """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
+    own = torch.tensor([images.digest(index) for index in range(RANK, len(images), WORLD)], dtype=torch.long)
+    leaders = first_alike(common.gather(own, len(images)).numpy())  # each image goes where its leader does
+    if images.groups is not None:
+        leaders = first_alike(images.groups)[leaders]
+    is_val = is_val[leaders]
+    if images.labels is None or len(set(images.labels)) > 0.9 * len(images):  # such labels are no classes
+        return is_val
+    classes = first_alike(images.labels)
+    untrained = ~np.isin(classes, classes[~is_val])
+    return is_val & ~np.isin(leaders, leaders[untrained])
+
+
+def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
+    fraction = args.val_fraction
     if isinstance(images.source, Path):
         is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
     else:
         is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
+    if not args.old_rules and not is_val.all():
+        is_val = mend_cut(images, is_val)
     if is_val.sum() in (0, count):
         common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
         return {"train": images}
     return {"train": images.subset(~is_val), "val": images.subset(is_val)}
 
 
+def complete_splits(splits: Splits, args: Namespace) -> Splits:
+    """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
+    if "train" not in splits:
+        return splits
+    signs = [os.path.abspath(args.data), splits["train"].checksum]  # either may change while the data stays the run's
+    if not args.eval:
+        args.trained_on = signs
+    elif len(splits) == 1 and "trained_on" in args and not set(signs) & set(args.trained_on):
+        return {"all": splits["train"]}
+    if "val" in splits or not args.val_fraction:
+        return splits
+    return hold_out(splits.pop("train"), args) | splits
+
+
+def has_colour(images: Images) -> bool:
+    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
+        return False
+    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
+    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
+    return any(common.from_all_ranks(found, patient=True))
+
+
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not, from up to 200 evenly spaced images."""
+    """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
     if "channels" in args and args.image_size:
         return
-    sizes = set()
-    colour = False
-    for picture in images.pictures(images.spaced(200), 129, strict=False):  # still past 128 if the original is
-        sizes.add(picture.size)
-        colour |= np.ptp(np.asarray(picture), axis=2).any()
-        if colour and max(picture.size) > 128:
-            break
+    sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
+    sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    args.channels = getattr(args, "channels", 3 if colour else 1)
+    if "channels" not in args:
+        args.channels = 3 if has_colour(images) else 1
     args.image_size = args.image_size or (height if height == width else [height, width])
 
 
@@ -1182,10 +1288,7 @@ def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZ
 
 def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
     """Hold out val, choose the shape, say what was found, and decode it if it is small."""
-    if "train" in splits and "val" not in splits and args.val_fraction:
-        if args.eval and "test" not in splits:
-            common.remark("scoring the share that is held out; --val-fraction 0 scores every image")
-        splits = hold_out(splits.pop("train"), args.val_fraction) | splits
+    splits = complete_splits(splits, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
@@ -1212,25 +1315,27 @@ def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
     if path.is_dir():
         images = list_images(path)
     elif path.suffix.lower() in (".npz", ".npy"):
-        parts: Any = [split.source for split in array_splits(path).values()]
+        splits = array_splits(path)
+        parts: Any = [split.source for split in splits.values()]
         if len({part.shape[1:] for part in parts}) != 1:
             raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
         pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
-        images = from_array(pixels, None, str(path))
+        labels = np.repeat(list(splits), list(map(len, parts))) if len(parts) > 1 else None  # as a folder's would be
+        images = from_array(pixels, labels, str(path))
     else:
         images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range)
+    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range, centre_crop=args.centre_crop)
     check_depth(images)
     _, height, width = images.shape
     sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
     if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
-        common.warn_once(f"images are scaled and cropped about their centre to the model's {height} x {width} pixels")
+        common.warn_once(f"images are scaled to the model's {height} x {width} pixels")
     return images
 
 
 def scored_split(data: Splits) -> str:
     """The one that --eval scores."""
-    return next(split for split in ("test", "val", "train") if split in data)
+    return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
 def fingerprint(*datasets: Splits) -> int:
@@ -1282,10 +1387,12 @@ def load(images: Dataset, batches: Iterable, workers: int, device: torch.device)
         num_workers=workers,
         collate_fn=common.hand_over if workers else None,
         multiprocessing_context=common.WorkerContext() if workers else None,
-        pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    return (torch.as_tensor(pixels).to(device, non_blocking=True) for pixels in common.start_workers(loader))
+    loaded = (torch.as_tensor(pixels) for pixels in common.start_workers(loader))
+    if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
+        loaded = (pixels.pin_memory() for pixels in loaded)
+    return (pixels.to(device, non_blocking=True) for pixels in loaded)
 
 
 if __name__ == "__main__":

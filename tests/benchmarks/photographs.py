@@ -47,7 +47,9 @@ def decoding(folder, side, batch_size=64):
     for index in range(len(images)):
         patches[index, 0]
     seconds = (time.process_time() - start) / len(images)
-    model = vq.build_model(argparse.Namespace(**vars(vq.parse_args([])), channels=3), torch.device("cpu"))
+    model = vq.build_model(
+        argparse.Namespace(**vars(vq.parse_args(["--downsample=4"])), channels=3), torch.device("cpu")
+    )
     batch, passes = torch.rand(batch_size, 3, side, side), []
     for _ in range(10):
         start = time.process_time()

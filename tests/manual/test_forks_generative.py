@@ -228,7 +228,7 @@ def test_samples_have_the_class_asked_for(fork, tmp_path):
     succeed(script, f"{trained} --embed bare.npz", tmp_path)
     refuse(script, f"{trained} --sample 1 --class 3", tmp_path, "--class", "10, 2, 7")
     refuse(script, f"{trained} --sample 1 --fitted --class 2", tmp_path, "--class is only for")
-    refuse(script, "--class 2", tmp_path, "--class is only for")
+    refuse(script, "--class 2", tmp_path, "--class has no effect")
     refuse(script, "--data bare.npz", tmp_path, "no class")
 
 

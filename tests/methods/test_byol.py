@@ -3,6 +3,7 @@
 import colorsys
 import copy
 import math
+import shutil
 from argparse import Namespace
 
 import numpy as np
@@ -81,8 +82,8 @@ def test_lars():
 def test_knn_weighs_votes_by_similarity():
     cosines = torch.tensor([0.9, 0.8, 0.8])
     bank, query = torch.stack([cosines, (1 - cosines**2).sqrt()], 1), torch.tensor([[1.0, 0.0]])
-    assert byol.knn_votes(query, bank, torch.tensor([0, 1, 1]), 2, 0.1).argmax() == 0
-    assert byol.knn_votes(query, bank, torch.tensor([0, 1, 1]), 2, 1.0).argmax() == 1
+    assert byol.knn_votes(query @ bank.T, torch.tensor([0, 1, 1]), 2, 0.1).argmax() == 0
+    assert byol.knn_votes(query @ bank.T, torch.tensor([0, 1, 1]), 2, 1.0).argmax() == 1
 
 
 def test_collapse_metrics():
@@ -313,3 +314,17 @@ def test_the_documented_probe_trains_the_head_alone(shapes, tmp_path):
     succeed("train_classifier.py", shrink(flags, shapes), tmp_path)
     pretrained, probe = (checkpoint(tmp_path / out)["model"] for out in ("runs/imagenet", "run"))
     assert all(torch.equal(pretrained[name], probe[name]) for name in probe if name.startswith("encoder."))
+
+
+def test_val_needs_classes_where_train_has_them(shapes, tmp_path):
+    shutil.copytree(shapes / "train", tmp_path / "data" / "train")
+    shutil.copytree(shapes / "val" / "ant", tmp_path / "data" / "val")
+    refuse("train_byol.py", "--data data", tmp_path, "loose in data/val")
+
+
+def test_an_image_does_not_vote_for_itself(group):
+    pixels = np.random.RandomState(0).randint(0, 256, (200, 2, 2, 3), np.uint8)
+    images = byol.Images(pixels, np.arange(200), np.arange(200) % 100, shape=(3, 2, 2))
+    args = Namespace(data="", classes=[], workers=0, crop=0.5, flip=True, blur=False)
+    metrics, _ = byol.evaluate(byol.BYOL(torch.nn.Flatten(), 12, 4, 4, 0), images, images, args)
+    assert metrics["knn_top1"] < 0.1

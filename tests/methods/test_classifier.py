@@ -180,7 +180,7 @@ FAMILIES = "alexnet convnext_tiny densenet121 efficientnet_b0 googlenet mnasnet0
 )
 def test_every_family_trains_all_its_weights(name, side):
     args = Namespace(model=name, channels=3, image_size=side, small_stem=side <= 64, classes="ab", seed=0, freeze=False)
-    args.pretrained = False
+    args.published = False
     model = script.build_model(args, torch.device("cpu")).train()
     model(torch.rand(2, 3, side, side)).sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())  # DDP needs that
@@ -200,14 +200,14 @@ def test_the_tiny_model_tells_places_apart_where_the_small_one_cannot():
 
 
 def test_the_small_stem_keeps_the_resolution():
-    encoder = script.torchvision_encoder("resnet18", 32, small_stem=True)
+    encoder = script.torchvision_encoder("resnet18", 32, small_stem=True, published=False)
     assert encoder.maxpool(encoder.conv1(torch.zeros(1, 3, 32, 32))).shape == (1, 64, 32, 32)
 
 
 def test_a_split_that_lacks_a_class_does_not_shift_the_others():
     images, args = script.Images(None, None, np.array(["cat", "ant"])), Namespace(classes=CLASSES, data="here")
     assert script.class_numbers(images, args).tolist() == [2, 0]
-    with pytest.raises(common.UserError, match="classes dog, which"):
+    with pytest.raises(common.UserError, match=r"has not \(dog\)"):
         script.class_numbers(script.Images(None, None, np.array(["cat", "dog"])), args)
 
 
@@ -245,7 +245,7 @@ def test_defaults_follow_the_data(shapes, tmp_path, group):
         return args
 
     glyphs, few = settings(), settings("--data", str(shapes))
-    assert not glyphs.flip and few.flip and not settings("--data", str(shapes), "--no-flip").flip
+    assert not glyphs.flip and not few.flip and settings("--data", str(shapes), "--flip").flip
     assert few.steps < glyphs.steps and few.steps / 47 > 3 * glyphs.steps / 4500  # fewer steps, but more epochs
     assert settings("--data", str(shapes), "--epochs", "10", "--batch-size", "47").steps == 10
 
@@ -349,7 +349,7 @@ def test_documented_recipes_have_the_published_number_of_weights(data, side, cla
     args = script.parse_args(flags)
     vars(args).update(channels=3, image_size=side, small_stem=side <= 64, classes=range(classes))
     with torch.device("meta"):
-        model = script.build_model(args, torch.device("meta"))
+        model = script.build_model(Namespace(**vars(args), published=False), torch.device("meta"))
     assert sum(map(torch.numel, model.parameters())) == count
 
 

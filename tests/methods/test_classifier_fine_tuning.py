@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from support.launch import assert_same_weights, checkpoint, refuse, succeed
+from support.samples import write_classes
 from torch import nn
 
 import train_classifier as script
@@ -72,6 +73,38 @@ def test_the_stem_can_be_overruled(file, shapes, tmp_path):
     torch.testing.assert_close(stem.sum((2, 3)), state["features.0.weight"].sum((2, 3)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mnasnet0_5", "googlenet", "efficientnet_v2_l"])
+def test_published_weights_get_the_pixels_that_they_expect(name, shapes, tmp_path):
+    options = {"transform_input": True, "aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+    original = torchvision.models.get_model(name, **options)
+    published = torchvision.models.get_model_weights(name).DEFAULT.transforms()
+    pixels = torch.rand(4, 3, 32, 32)
+    inputs = torchvision.transforms.functional.normalize(pixels, published.mean, published.std)
+    for module in original.modules():
+        module.momentum = 1  # so that BatchNorm fits these inputs, and the features depend on them
+    original(inputs)
+    torch.save(original.state_dict(), cached(tmp_path / "home", name))
+    flags = f"--data {shapes} --batch-size 4 --precision fp32 --steps 1 --image-size 32 --freeze"
+    succeed(SCRIPT, f"{flags} --model {name} --pretrained --out first", tmp_path, prelude=HUB)
+    succeed(SCRIPT, f"{flags} --init first/last.pt --out second", tmp_path)
+    last = [path for path, module in original.named_modules() if isinstance(module, nn.Linear)][-1]
+    original.set_submodule(last, nn.Identity())
+    expected = original.eval()(inputs)
+    for out in ("first", "second"):
+        features = script.load_model(tmp_path / out / "last.pt").encoder(script.standardize(pixels))
+        assert (features - expected).norm() < 0.05 * expected.norm()
+
+
+def test_published_weights_bring_their_size(tmp_path, monkeypatch, group):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    torch.save({"weight": torch.ones(2)}, cached(tmp_path, "efficientnet_b1"))
+    write_classes(tmp_path / "data", 6, size=130)
+    args = script.parse_args(f"--data {tmp_path}/data --pretrained --model efficientnet_b1".split())
+    script.open_experiment(args, torch.device("cpu"))
+    assert args.image_size == 240
+
+
 def test_densenets_old_names(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     torch.save({"features.denseblock1.denselayer12.norm.1.weight": torch.ones(2)}, cached(tmp_path, "densenet121"))
@@ -105,6 +138,8 @@ def test_the_defaults_suit_fine_tuning(weights, shapes, tmp_path, group):
     for flags in ("", "--image-size 72 --lr 0.001", "--image-size 72 --no-fine-tune"):
         plain = settings(flags)
         assert (plain.fine_tune, plain.lr, plain.steps) == (False, 1e-3, 111)
+    for optimizer in ("sgd", "muon"):
+        assert 0 < settings(f"--image-size 72 --fine-tune --optimizer {optimizer}").lr <= 1e-3
     torch.save({name: 10 * value for name, value in weights.items()}, tmp_path / "weights.pt")
     assert settings("--image-size 72").lr == pytest.approx(10 * tuned.lr)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support.launch import refuse, rows, succeed
-from support.samples import CLASSES, class_images
+from support.samples import CLASSES, class_images, write_image
 from torchvision.transforms.functional import to_tensor
 
 import train_classifier as script
@@ -54,7 +54,7 @@ def test_eval_writes_only_to_files_of_its_own(trained):
     assert sorted(file.name for file in (trained / "review").iterdir()) == FILES
     for row, expected in zip(predictions(trained / "review"), predictions(trained / "run"), strict=True):
         assert expected.items() <= row.items()
-    refuse(SCRIPT, f"{flags} --top 2", trained, "--top", "--predict")
+    refuse(SCRIPT, f"{flags} --top 2", trained, "--top", "no effect")
     refuse(SCRIPT, "--checkpoint run/last.pt --predict data --to x", trained, "--to", "--eval")
 
 
@@ -90,3 +90,19 @@ def test_balance_gives_equal_odds_where_the_pixels_tell_nothing(tmp_path):
         assert ("try --balance" in job.stderr) == (not option)
         logits = script.load_model(tmp_path / "run/last.pt").train()(torch.zeros(40, 1, 4, 4))
         assert logits.softmax(1)[0, 1].item() == pytest.approx(rare, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["mirrored", "wide"])
+def test_the_defaults_show_the_model_what_tells_the_classes_apart(kind, tmp_path):
+    draw = np.random.RandomState(0)
+    for index in range(160):
+        label = index % 2
+        pixels = draw.randint(0, 60, (16, 16 if kind == "mirrored" else 160, 3), np.uint8)
+        if kind == "mirrored":  # an L, or its mirror image
+            pixels[3:12, 3:6] = pixels[9:12, 3:13] = 255
+            pixels = pixels[:, ::-1] if label else pixels
+        else:  # a mark that lies outside of the central square
+            pixels[:, 30:60] += np.uint8(190 * label)
+        write_image(tmp_path / "data" / ("val" if index < 40 else "train") / str(label) / f"{index}.png", pixels)
+    succeed("train_classifier.py", "--data data --width 8 --batch-size 16 --steps 120 --out run", tmp_path)
+    assert rows(tmp_path / "run", "val")[-1]["top1"] >= 0.9

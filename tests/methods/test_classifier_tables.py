@@ -6,6 +6,7 @@ import random
 from argparse import Namespace
 
 import pytest
+import torch
 from support.launch import checkpoint, refuse, rows, succeed
 from support.samples import CLASSES, class_images, write_classes, write_image
 
@@ -22,8 +23,9 @@ def match(tmp_path):
     def labels_of(text, files=FILES, known=(), **flags):
         table = tmp_path / "table.csv"
         table.write_bytes(text if isinstance(text, bytes) else text.encode())
-        settings = {"labels": table, "data": "data", "file_column": None, "label_column": None}
-        return script.match_table(files, set(known), Namespace(**settings | flags))
+        settings = {"labels": table, "data": "data", "file_column": None, "label_column": None, "old_rules": False}
+        found = script.match_table(files, set(known), Namespace(**settings | flags))
+        return {file: label for file, (label, _, _) in found.items()}
 
     return labels_of
 
@@ -71,11 +73,11 @@ def test_folders_tell_files_of_one_name_apart(match):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("1.jpg,cat\n2.jpg,dog\n1,dog", "both cat and dog"),
+        ("1.jpg,cat\n2.jpg,dog\n1,dog", "both .*cat.* and .*dog"),
         ("1.jpg,crème".encode("latin-1"), "UTF-8"),
         ("1.jpg,cat".encode("utf-16"), "UTF-8"),
         ('1.jpg,"cat\n2.jpg,dog', "cannot read"),
-        ("1.jpg cat", "commas, semicolons or tabs"),
+        ("1.jpg:cat", "commas, semicolons, tabs or spaces"),
         ("a.jpg,cat", "labels no image"),
         ("", "labels no image"),
         ("id,label\n1.jpg,", "fill in their labels"),
@@ -84,6 +86,13 @@ def test_folders_tell_files_of_one_name_apart(match):
 def test_bad_tables(match, text, cause):
     with pytest.raises(UserError, match=cause):
         match(text)
+
+
+def test_further_forms_of_table(match):
+    expected = {FILES[1]: "cat", FILES[2]: "dog"}
+    assert match("1.jpg cat\ntrain/2.jpg  dog") == expected
+    assert match("image,cat,dog,eel\n1,1.0,0.0,0.0\n2,0.0,1.0,0.0\n3,1.0,0.0,1.0\n4,0.0,0.0,0.0") == expected
+    assert match("caf\u00e9.jpg,the\u0301", ["/data/cafe\u0301.jpg"]) == {"/data/cafe\u0301.jpg": "th\u00e9"}
 
 
 def write_loose(folder, count, seed):
@@ -118,3 +127,34 @@ def test_tiny_imagenets_layout(tmp_path):
     succeed(SCRIPT, f"--data data --labels val.txt {TINY} --steps 40", tmp_path)
     row = rows(tmp_path / "run", "val")[-1]
     assert (row["top1"], row["count"]) == (1, 9)
+
+
+def open_table(folder, name, flags=""):
+    """The numbers in the names of each split's files."""
+    args = script.parse_args(f"--data {folder}/images --labels {folder}/{name} --out {folder}/run {flags}".split())
+    data = script.open_classes(args, torch.device("cpu"), 64)
+    return {split: {int(name[2:-4]) for name in images.names} for split, images in data.items()}
+
+
+def test_a_column_or_a_table_for_each_split(group, tmp_path):
+    lines = write_loose(tmp_path / "images", 30, 1)
+    expected = {"train": set(range(20)), "val": set(range(20, 26)), "test": set(range(26, 30))}
+    names = {"train": "Training", "val": "valid", "test": "test"}
+    marked = [f"{lines[number]}\t{names[split]}" for split in expected for number in expected[split]]
+    (tmp_path / "all.csv").write_text("\n".join(["file\tlabel\tset", *marked]))
+    assert open_table(tmp_path, "all.csv") == open_table(tmp_path, "all.csv", "--label-column label") == expected
+    for split, numbers in expected.items():
+        (tmp_path / f"{split}.csv").write_text("\n".join(["file\tlabel", *(lines[number] for number in numbers)]))
+    assert open_table(tmp_path, "train.csv") == expected
+
+
+def test_a_patients_images_lie_on_one_side(group, tmp_path):
+    lines = [f"{line}\tl{n // 2}\tp{n // 4}" for n, line in enumerate(write_loose(tmp_path / "images", 80, 1))]
+    (tmp_path / "a.csv").write_text("\n".join(["file\tlabel\tlesion_id\tPatient ID", *lines]))
+    found = open_table(tmp_path, "a.csv", "--label-column label --val-fraction 0.4")
+    train, val = ({number // 4 for number in found[split]} for split in ("train", "val"))
+    assert not train & val and len(train | val) == 20 and 3 < len(val) < 14
+
+
+def test_a_column_needs_a_table(tmp_path):
+    refuse(SCRIPT, "--label-column kind", tmp_path, "--label-column", "give --labels")

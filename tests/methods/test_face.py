@@ -289,10 +289,12 @@ def test_made_pairs_are_balanced_and_rightly_labelled():
 
 def test_train_verify_embed_and_score_other_lists(people, tmp_path):
     (tmp_path / "seen.txt").write_text(f"1 {people}/train/p00/p00_0001.png p30/p30_0001.png\np30 1 p31 1\n")
-    job = succeed(SCRIPT, f"--data {people} {TINY} --steps 60 --pairs {people}/pairs.txt seen.txt", tmp_path)
-    assert "1 people of seen, such as p00," in job.stderr and "people of pairs" not in job.stderr
+    (tmp_path / "few.txt").write_text("p30 1 2\np30 1 p31 1\n")
+    flags = f"--data {people} {TINY} --steps 60 --pairs {people}/pairs.txt"
+    refuse(SCRIPT, f"{flags} seen.txt", tmp_path, "1 people of seen, such as p00,")
+    assert "trained on" not in succeed(SCRIPT, f"{flags} few.txt", tmp_path).stderr
     row = rows(tmp_path / "run", "val")[0]
-    assert row["auc"] == row["pairs/auc"] > 0.95 and (row["count"], row["seen/count"]) == (12, 2)
+    assert row["auc"] == row["pairs/auc"] > 0.95 and (row["count"], row["few/count"]) == (12, 2)
     assert "tpr@1e-2" not in row and (tmp_path / "run" / "scores.png").exists()
 
     succeed(SCRIPT, f"--checkpoint run/best.pt --embed {people}/val --to e.npz", tmp_path)
@@ -321,8 +323,7 @@ def test_a_bare_folder_and_its_list_hold_out_the_same_whole_people(people, tmp_p
     (tmp_path / "pairs.txt").write_text(
         "1 train/p00/p00_0001.png train/p00/p00_0002.png\n0 train/p00/p00_0001.png train/p02/p02_0002.png"
     )
-    job = succeed(SCRIPT, f"--data numbered.txt {TINY} --steps 1 --pairs pairs.txt --out numbered", tmp_path)
-    assert "1 people of pairs, such as p00," in job.stderr
+    refuse(SCRIPT, f"--data numbered.txt {TINY} --pairs pairs.txt", tmp_path, "1 people of pairs, such as p00,")
     job = succeed(SCRIPT, f"--data train {TINY} --steps 3 --val-fraction 0.2", tmp_path, processes=2)
     succeed(SCRIPT, f"--data list.txt {TINY} --steps 3 --val-fraction 0.2 --out listed", tmp_path, processes=2)
     assert_same_weights(tmp_path / "run", tmp_path / "listed")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import pickle
 import random
 import struct
@@ -226,9 +227,11 @@ def python2_pickle(images, same):
     return b"\x80\x02](" + strings + b"e](" + b"".join(b"\x88" if truth else b"\x89" for truth in same) + b"e\x86."
 
 
-@pytest.mark.parametrize("protocol", ["python 2", 2, 4, 5])
-def test_packed_pairs_score_as_their_list_does(protocol, files, tmp_path, group):
+@pytest.mark.parametrize(("protocol", "arrays"), [("python 2", False), *itertools.product([2, 4, 5], [False, True])])
+def test_packed_pairs_score_as_their_list_does(protocol, arrays, files, tmp_path, group):
     lists = [files[name] for pair in PAIRS for name in pair[:2]], [bool(same) for *_, same in PAIRS]
+    if arrays:
+        lists = [np.frombuffer(image, np.uint8)[:, None].copy() for image in lists[0]], np.array(lists[1])
     (tmp_path / "lfw.bin").write_bytes(
         python2_pickle(*lists) if protocol == "python 2" else pickle.dumps(lists, protocol)
     )
@@ -236,9 +239,36 @@ def test_packed_pairs_score_as_their_list_does(protocol, files, tmp_path, group)
     model, metrics = face.Backbone("small", 4, 8, (16, 16)), []
     for file in ("lfw.bin", "lfw.txt"):
         args = Namespace(data=tmp_path, pairs=[tmp_path / file], classes=[], channels=3, image_size=16)
-        vars(args).update(embedding=8, workers=0, pixel_range=None)
+        vars(args).update(embedding=8, workers=0, pixel_range=None, centre_crop=False, eval=True, check_data=False)
         metrics.append(face.evaluate(model, face.open_sets({}, args, torch.device("cpu"))["val"], args)[0])
     assert metrics[0] == metrics[1]
+
+
+def test_streamed_pairs_are_not_taken_for_a_packs_records(files, tmp_path, monkeypatch, group):
+    monkeypatch.setattr(face, "HELD_BYTES", 0)
+    write_pack(tmp_path / ".pack", indexed([record(int(name[0]), content) for name, content in files.items()]))
+    (tmp_path / "lfw.bin").write_bytes(pickle.dumps((list(files.values())[:4], [True, False])))
+    splits = {"train": face.read_pack(tmp_path / ".pack" / "train.rec")}
+    splits["val"] = face.read_pairs(tmp_path / "lfw.bin", tmp_path).images
+    assert not torch.isin(*face.identities(splits).values()).any()
+
+
+def test_a_list_may_lie_elsewhere_or_come_from_another_machine(files, tmp_path):
+    (tmp_path / "lists").mkdir()
+    for name, prefix in {"clean.txt": "", "lists/train.txt": "", "absolute.txt": "/another/machine/"}.items():
+        (tmp_path / name).write_text("".join(f"{prefix}{file} {file[0]}\n" for file in files))
+        images = face.read_people(tmp_path / name)
+        assert [(images.source / key).resolve() for key in images.keys] == [tmp_path / file for file in sorted(files)]
+
+
+def test_pairs_of_people_who_are_trained_on_are_refused(files, tmp_path):
+    (tmp_path / "pairs.txt").write_text("".join(f"{same} {a} {b}\n" for a, b, same in PAIRS))
+    refuse(SCRIPT, f"--data . --pairs pairs.txt {TINY} --out .run", tmp_path, "also trained on", "--pairs")
+
+
+def test_weights_of_another_width_are_refused(shapes, tmp_path):
+    succeed(SCRIPT, f"--data {shapes} {TINY} --out first", tmp_path)
+    refuse(SCRIPT, f"--data {shapes} {TINY} --width 5 --init first/last.pt --out run", tmp_path, "--init", "--width")
 
 
 def test_packed_pairs_run_no_code_and_are_checked(files, tmp_path):

@@ -272,6 +272,30 @@ def test_codes_in_and_images_out(shapes, tmp_path):
     refuse(SCRIPT, "--data codes.npz --head logistic", tmp_path, "--head logistic", "softmax")
 
 
+def test_codes_keep_their_splits_and_their_origin(shapes, tmp_path):
+    for seed in (0, 1):
+        succeed("train_vqvae.py", f"--data {shapes} --width 4 --codes 9 --steps 1 --seed {seed} --out {seed}", tmp_path)
+        succeed("train_vqvae.py", f"--checkpoint {seed}/last.pt --encode {shapes} --to {seed}.npz", tmp_path)
+    job = succeed(SCRIPT, f"--data 0.npz {TINY} --steps 3", tmp_path)
+    assert [rows(tmp_path / "run", split)[0]["count"] for split in ("val", "test")] == [11, 13], job.stdout
+    succeed(SCRIPT, "--checkpoint run/last.pt --sample 1", tmp_path)
+    for codes in ("0.npz", "samples.npz"):
+        refuse("train_vqvae.py", f"--checkpoint 1/last.pt --decode {codes}", tmp_path, codes, "another codebook")
+    refuse(SCRIPT, "--checkpoint run/last.pt --eval --data 1.npz", tmp_path, "1.npz", "another codebook")
+
+    pixels = np.random.RandomState(0).randint(0, 256, (9, 16, 16, 3), np.uint8)
+    np.savez(tmp_path / "arrays.npz", train_images=pixels[:6], test_images=pixels[6:])
+    succeed("train_vqvae.py", "--checkpoint 0/last.pt --encode arrays.npz", tmp_path)
+    assert np.load(tmp_path / "codes.npz")["splits"].tolist() == ["train"] * 6 + ["test"] * 3
+
+
+def test_joint_masks_are_judged_by_the_joint_and_exact_is_for_one_command(shapes, tmp_path):
+    succeed(SCRIPT, f"--data {shapes} {TINY} --image-size 3 --mask joint --exact 2 --steps 2", tmp_path)
+    (row,) = rows(tmp_path / "run", "val")
+    assert row["count"] == 2 and checkpoint(tmp_path / "run")["run"]["best"] == -row["joint_bpd"]
+    assert succeed(SCRIPT, "--checkpoint run/last.pt --eval", tmp_path).json_lines()[-1]["count"] == 13
+
+
 def test_micro_batches_add_up_to_the_batch(shapes, tmp_path):
     flags = f"--data {shapes} {TINY} --steps 3 --image-size 4 --log-every 1"
     succeed(SCRIPT, flags, tmp_path)

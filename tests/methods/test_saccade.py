@@ -113,6 +113,8 @@ def test_fixations_are_x_and_y_in_the_pixels_of_the_file(shapes, tmp_path):
     pixels[20:60, 150:190] = 255
     write_image(tmp_path / "wide.png", pixels)
     (line,) = succeed(SCRIPT, "--checkpoint run/last.pt --predict wide.png", tmp_path).json_lines()
+    assert line["fixations"][0] == [162, 40]  # the nearest centre of a window, which are 260 / 8 pixels apart
+    (line,) = succeed(SCRIPT, "--checkpoint run/last.pt --predict wide.png --centre-crop", tmp_path).json_lines()
     assert line["fixations"][0] == [170, 40] and set(line["label"]) <= set(CLASSES)
     assert len(line["label"]) == len(line["probability"])
     refuse(SCRIPT, "--checkpoint run/last.pt --eval --image-size 33", tmp_path, "scenes need an --image-size")

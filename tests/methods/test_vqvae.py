@@ -248,7 +248,7 @@ def test_encode_decode_and_reconstruct(shapes, tmp_path):
     for flags in (
         "--encode photos --to codes.npz",
         "--decode codes.npz --to decoded",
-        "--reconstruct photos --to again",
+        "--reconstruct photos --no-native --to again",
     ):
         assert not succeed(SCRIPT, f"{use} {flags}", tmp_path).stdout
     with np.load(tmp_path / "codes.npz") as arrays:
@@ -262,7 +262,7 @@ def test_encode_decode_and_reconstruct(shapes, tmp_path):
     refuse(SCRIPT, f"{use} --decode large.npz", tmp_path, "below 32")
     np.savez(tmp_path / "outside.npz", codes=np.zeros((1, 4, 4), int), files=["../x.png"])
     refuse(SCRIPT, f"{use} --decode outside.npz", tmp_path, "relative name")
-    refuse(SCRIPT, f"{use} --eval --width 8", tmp_path, "does not fit")
+    refuse(SCRIPT, f"{use} --eval --width 8", tmp_path, "--width", "no effect")
 
 
 def test_init_takes_what_fits(shapes, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from support.cases import STOP_AT, assert_close_rows, assert_same_run, stopped_at
-from support.launch import Job, assert_same_weights, refuse, rows, succeed
+from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import write_image
 
 import train_vqvae as vq
@@ -165,7 +165,7 @@ def test_pictures_keep_their_size_and_the_ranks_share_them(patched, tmp_path):
 def test_scaled_images_give_the_same_codes_on_two_ranks(patched, tmp_path):
     np.save(tmp_path / "many.npy", np.random.RandomState(0).randint(0, 256, (600, 10, 12, 3), np.uint8))
     flags = f"{patched.use} --encode many.npy --no-native"
-    assert succeed(SCRIPT, f"{flags} --to alone.npz", tmp_path).stderr.count("scaled and cropped") == 1
+    assert succeed(SCRIPT, f"{flags} --to alone.npz", tmp_path).stderr.count("are scaled") == 1
     assert "100% done" in succeed(SCRIPT, f"{flags} --to shared.npz", tmp_path, processes=2).stderr
     assert np.load(tmp_path / "alone.npz")["codes"].shape == (600, 4, 4)
     np.testing.assert_equal(dict(np.load(tmp_path / "alone.npz")), dict(np.load(tmp_path / "shared.npz")))
@@ -181,10 +181,20 @@ def test_a_poor_denoiser_is_warned_of_and_any_checkpoint_can_keep_sizes(tmp_path
     assert np.array(Image.open(tmp_path / "reconstructions" / "5.png")).shape == (9, 14)
 
 
+def test_photographs_are_denoised_in_patches_and_reconstructed_whole(tmp_path):
+    write_image(tmp_path / "photos" / "a.png", located(0, 179, 240))
+    for out, flags, expected in [("noisy", "--noise 0.1", (32, 2)), ("plain", "", (0, 4))]:
+        succeed(SCRIPT, f"--data photos --width 4 --batch-size 4 --steps 1 --out {out} {flags}", tmp_path)
+        settings = checkpoint(tmp_path / out)["args"]
+        assert (settings["patch"], settings["downsample"]) == expected
+        succeed(SCRIPT, f"--checkpoint {out}/last.pt --reconstruct photos --to {out}/made", tmp_path)
+        assert Image.open(tmp_path / out / "made" / "a.png").size == (240, 179)
+
+
 def test_flags_that_would_do_nothing_are_refused(tmp_path):
     refuse(SCRIPT, "--patch 8 --image-size 16", tmp_path, "--patch", "--image-size")
     refuse(SCRIPT, "--patches-per-image 4", tmp_path, "add --patch")
-    refuse(SCRIPT, "--native", tmp_path, "--native", "--patch")
+    refuse(SCRIPT, "--native", tmp_path, "--native", "no effect")
 
 
 @pytest.mark.slow

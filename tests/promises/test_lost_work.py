@@ -117,16 +117,23 @@ def test_fresh_moves_the_run_aside_once_for_a_launch(case, tmp_path):
 
 
 @vqvae_alone
-def test_an_edit_and_a_changed_init_point_to_fresh(case, tmp_path):
+def test_a_changed_init_is_refused(case, tmp_path):
     flags = f"{case.flags} --steps 2 --init start.pt"
     shutil.copy(case.unbroken / "last.pt", tmp_path / "start.pt")
     succeed(case.script, flags, tmp_path)
-    job = succeed(case.script, flags, tmp_path)
-    assert "--fresh" in job.stdout and "--fresh" not in job.stderr
+    assert "is finished" in succeed(case.script, flags, tmp_path).stdout
     shutil.copy(case.unbroken / "step_0000050.pt", tmp_path / "start.pt")
-    job = succeed(fork(case, tmp_path, edit=lambda text: text + "# edited\n"), flags, tmp_path)
-    edited, changed = (line for line in job.stderr.splitlines() if "--fresh" in line)
-    assert "was edited" in edited and "start.pt has changed" in changed
+    refuse(case.script, flags, tmp_path, "start.pt has changed", "--fresh", "--checkpoint run/last.pt")
+    assert "resuming at step 2" in succeed(case.script, "--checkpoint run/last.pt --steps 3", tmp_path).stdout
+
+
+@vqvae_alone
+def test_a_run_beside_its_own_script_leaves_the_script(case, tmp_path):
+    script = fork(case, tmp_path)
+    code = script.read_text()
+    for flags in ("", "--fresh"):
+        succeed(script, f"{case.flags} --steps 2 --out . {flags}", tmp_path)
+    assert script.read_text() == code and not list(tmp_path.glob("earlier-1/*.py"))
 
 
 def test_different_settings_never_share_a_folder(tmp_path, monkeypatch):
@@ -235,9 +242,12 @@ def test_flags_that_would_be_ignored_are_refused(case, tmp_path):
         (f"{case.flags} --init=", "--init", "empty"),
         (f"{case.flags} --to x", "--to"),
         (f"{trained} --eval --fresh", "--fresh"),
+        (f"{trained} --eval --lr 5", "--lr", "no effect on --eval"),
+        (f"{trained} --eval --steps 5", "--steps", "no effect"),
     ]:
         refuse(case.script, flags, tmp_path, *words)
     assert not os.listdir(tmp_path)
+    assert succeed(case.script, f"{case.flags} --out {case.unbroken} --eval", tmp_path).json_lines()  # the run's own
 
 
 def test_flags_may_come_from_a_file(tmp_path):

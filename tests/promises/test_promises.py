@@ -28,7 +28,7 @@ from support.cases import (
     until,
     vqvae_first,
 )
-from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.launch import ROOT, Job, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import write_classes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -110,8 +110,41 @@ def test_what_may_change_on_resume(case, tmp_path):
         shutil.copy(tmp_path / "run" / "step_0000100.pt", tmp_path / "run" / "last.pt")
         steps = STEPS
     job = succeed(edited, f"{flags} --steps {steps}", tmp_path)
-    assert ("extending" in job.stdout) == (steps > STEPS) and "was edited" in job.stderr
+    assert ("extending" in job.stdout) == (steps > STEPS) and "was edited" not in job.stderr  # a comment is no edit
     assert [row["step"] for row in rows(tmp_path / "run", "train")] == list(range(1, steps + 1))
+
+
+@vqvae_first
+@pytest.mark.parametrize("start", ["last.pt", "step_0000100.pt"], ids=["finished", "half-done"])
+def test_an_edited_script_never_passes_for_the_one_that_trained(case, start, tmp_path):
+    out = shutil.copytree(case.unbroken, tmp_path / "run")
+    shutil.copy(case.unbroken / start, out / "last.pt")
+    original = (ROOT / case.script).read_text()
+    assert (out / case.script).read_text() == original
+    assert (out / "common.py").read_text() == (ROOT / "common.py").read_text()
+    edited = fork(case, tmp_path, edit=lambda text: text.replace("\nSTEPS = ", "\nSTEPS = 1 + "))
+    refuse(edited, case.flags, tmp_path, "was edited", "--fresh", "--checkpoint run/last.pt")
+    assert "was edited" in succeed(edited, "--checkpoint run/last.pt --eval", tmp_path).stderr
+    assert "was edited" not in succeed(out / case.script, "--checkpoint run/last.pt --eval", tmp_path).stderr
+    succeed(edited, "--checkpoint run/last.pt --precision fp32", tmp_path, processes=2)
+    assert_same_weights(out, case.unbroken)
+    copies = {file.read_text() for file in out.glob("train_*.py")}
+    assert copies == ({original} if start == "last.pt" else {original, edited.read_text()})
+
+
+@vqvae_first
+def test_a_finished_run_never_passes_for_one_on_changed_data(case, shapes, tmp_path):
+    train = shutil.copytree(shapes, tmp_path / "copy") / "train"
+    flags = f"{case.flags} --data copy --steps 3 --out other"
+    succeed(case.script, flags, tmp_path)
+    (train / "ant" / "003.png").rename(train / "bee" / "003.png")
+    refuse(case.script, flags, tmp_path, "the data changed", "--fresh")
+
+
+@vqvae_first
+def test_the_closing_line_names_the_best_model(case, tmp_path):
+    closing = succeed(case.script, f"{case.flags} --steps 3", tmp_path).stdout.splitlines()[-1]
+    assert f"--checkpoint run/{'last' if case.script in NO_BEST else 'best'}.pt" in closing
 
 
 @vqvae_first
@@ -194,13 +227,28 @@ def test_data_with_only_a_test_split_is_scored_or_refused_with_the_cause(case, s
     row = succeed(case.script, f"{flags} labelled", tmp_path).json_lines()[-1]
     expected = rows(case.unbroken, "test")[0]
     assert row["count"] == expected["count"]
-    assert_close_rows(row, {key: expected[key] for key in row})  # BYOL has no kNN without train
+    row.pop("knn_top1", None)  # without train, BYOL looks for neighbours in test
+    assert_close_rows(row, {key: expected[key] for key in row})
 
     shutil.copytree(shapes / "test" / "ant", tmp_path / "loose" / "test")
     with Job(case.script, f"{flags} loose", tmp_path) as job:
         job.wait()
     assert "Traceback" not in job.stderr
     assert job.json_lines() if job.codes == [0] else "error:" in job.stderr
+
+
+@vqvae_first
+def test_other_data_is_scored_whole_and_the_runs_own_never(case, shapes, tmp_path):
+    if case.script in COUNTS:
+        pytest.skip("it scores pairs of the people whom it was not trained on")
+    succeed(case.script, f"{case.flags} --steps 3 --data {shapes}/train --val-fraction 0.3", tmp_path)
+    shutil.copytree(shapes / "train", tmp_path / "moved")
+    flags = "--checkpoint run/last.pt --eval --data"
+    own, other = (
+        succeed(case.script, f"{flags} {data}", tmp_path).json_lines()[-1] for data in ("moved", shapes / "val")
+    )
+    assert (own["split"], own["count"]) == ("val", rows(tmp_path / "run", "val")[-1]["count"])
+    assert (other["split"], other["count"]) == ("all", 11)
 
 
 @every_script
@@ -331,6 +379,25 @@ def test_mistakes_get_one_line(case, tmp_path):
     two_gpus = "import torch; torch.cuda.device_count = lambda: 2"
     refuse(case.script, case.flags, tmp_path, "3 processes", "2 GPUs", processes=3, prelude=two_gpus)
     assert not (tmp_path / "run").exists()
+
+
+@vqvae_first
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ("RANK=0 WORLD_SIZE=2", "WORLD_SIZE"),
+        ("WORLD_SIZE=2", "WORLD_SIZE"),
+        ("RANK=1", "RANK"),
+        ("SLURM_STEP_NUM_TASKS=2", "torchrun"),
+        ("SLURM_NTASKS=2", None),
+    ],
+)
+def test_processes_that_torchrun_did_not_start(case, variables, cause, tmp_path):
+    prelude = f"import os; os.environ.update(pair.split('=') for pair in {variables.split()})"
+    if cause:
+        refuse(case.script, case.flags, tmp_path, cause, prelude=prelude)
+    else:  # a batch script without srun is one process
+        succeed(case.script, f"{case.flags} --steps 3", tmp_path, prelude=prelude)
 
 
 @vqvae_first

@@ -10,9 +10,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support.cases import STEPS, stopped_at
+from support.cases import STEPS, assert_close_rows, stopped_at
 from support.documented import documented_commands
 from support.launch import ROOT, Job, checkpoint, refuse, rows, succeed
+from support.samples import class_images, write_image
 
 RELEASES = ["e577660", "5c56041"]
 SCRIPTS = [f"{file.stem}.py" for file in sorted((ROOT / "tests" / "formats").glob("*/*.pt"))]
@@ -84,3 +85,19 @@ def test_a_run_that_a_release_left_half_done_can_be_finished(case, release, tmp_
         for name in ("output.2.bias", "output.3.running_mean"):
             del ours[name], theirs[name]
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_stored_run_keeps_its_crop_and_its_val(release, tmp_path):
+    script = "train_classifier.py"
+    pixels, labels = class_images(30, 0, size=24)
+    for copy in range(2):  # which today would lie on one side
+        for index, label in enumerate(labels):
+            write_image(tmp_path / "data" / str(label) / f"{index}-{copy}.png", pixels[index, :8])
+    succeed(release / script, "--data data --image-size 8 --val-fraction 0.3 --steps 3 --out run", tmp_path)
+    (expected,) = rows(tmp_path / "run", "val")
+    (row,) = succeed(script, "--checkpoint run/last.pt --eval", tmp_path).json_lines()
+    assert_close_rows({key: row[key] for key in expected}, expected)
+    job = succeed(script, "--checkpoint run/last.pt --steps 4", tmp_path)
+    assert "data changed" not in job.stderr and rows(tmp_path / "run", "val")[-1]["count"] == expected["count"]
+    (row,) = succeed(script, "--checkpoint run/last.pt --eval", tmp_path).json_lines()
+    assert_close_rows(row, rows(tmp_path / "run", "val")[-1])

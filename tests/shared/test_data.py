@@ -23,7 +23,7 @@ COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], 2)
 
 def open_data(data, **settings):
     defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
-    defaults |= {"pixel_range": None, "check_data": False}
+    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False}
     return script.open_data(Namespace(**defaults | settings), torch.device("cpu"))
 
 
@@ -53,6 +53,7 @@ FORMS = {  # name: (what is saved, how, what a viewer shows)
     "float.tif": (GREY.astype(np.float32) / 255, {}, GREY),
     "alpha.png": (np.dstack([0 * COLOUR, GREY]), {}, 255 - GREY),
     "grey-alpha.png": (np.dstack([0 * GREY, GREY]), {}, 255 - GREY),
+    "white-icon.png": (np.dstack([0 * COLOUR + 255, GREY]), {}, GREY),
     "rotated.png": (*rotated_by_exif(), COLOUR),
     "rotated.tif": (*rotated_by_exif(), COLOUR),
 }
@@ -103,10 +104,12 @@ def test_adding_or_removing_a_file_moves_no_other(tmp_path):
     assert 30 < len(before) < 70 and before ^ val_names() <= {"ant/000.png", "ant/new.png"}
 
 
-def test_mixed_sizes_are_cropped_about_the_centre(tmp_path):
+def test_mixed_sizes_are_seen_whole_or_cropped_about_the_centre(tmp_path):
     write_image(tmp_path / "a.png", np.pad(np.full((40, 60), 200, np.uint8), [(0, 0), (50, 50)]))
     write_image(tmp_path / "b.jpg", np.full((900, 700), 200, np.uint8))
-    pixels = pixels_of(open_data(tmp_path)["train"])
+    whole = pixels_of(open_data(tmp_path)["train"])[0]  # 50, 60 and 50 columns become 20, 24 and 20
+    assert (whole[:, :18] == 0).all() and (whole[:, 22:42] == 200).all() and (whole[:, 46:] == 0).all()
+    pixels = pixels_of(open_data(tmp_path, centre_crop=True)["train"])
     assert pixels.shape == (2, 64, 64, 1) and (pixels == 200).all()
     assert open_data(tmp_path, image_size=10)["train"].shape == (1, 10, 10)
 

@@ -1,5 +1,6 @@
 """Data in the forms that people bring is understood, or refused with the cause. One appendix stands for all."""
 
+import contextlib
 import io
 import multiprocessing
 import os
@@ -15,7 +16,6 @@ import torch
 from PIL import Image, PngImagePlugin
 from support.samples import CLASSES, class_images, write_classes, write_image
 
-import common
 import train_classifier as script
 from common import UserError
 
@@ -27,7 +27,7 @@ RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
 def settings(data, **changes):
     defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
-    defaults |= {"pixel_range": None, "check_data": False}
+    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False}
     return Namespace(**defaults | changes)
 
 
@@ -66,11 +66,15 @@ def test_folders_that_look_like_splits_are_splits(train, other, split, tmp_path)
     ("folders", "named"),
     [
         (["data/train", "data/val"], "data holds train, val"),
-        (["images/train", "images/test", "extra"], "images holds train, test"),
-        (["cat/train", "cat/test", "dog/train", "dog/test"], "cat holds train, test"),
-        (["cat", "dog", "test"], "holds test"),
-        (["cat", "dog", "test_images"], "holds test_images"),
-        (["train/cat", "train/dog", "train/val"], "train holds val"),
+        (["images/train", "images/test", "extra"], "images holds test, train"),
+        (["cat/train", "cat/test", "dog/train", "dog/test"], "dog holds test, train"),
+        (["cat", "dog", "test"], "holds cat, dog, test"),
+        (["cat", "dog", "test_images"], "holds cat, dog, test_images"),
+        (["train/cat", "train/dog", "train/val"], "train holds cat, dog, val"),
+        (["train.X1/cat", "train.X2/dog", "val.X/cat"], "holds train.X1, train.X2, val.X"),
+        (["trainA", "testA"], "holds testA, trainA"),
+        (["images", "masks"], "holds images, masks"),
+        (["train/1/Images", "train/1/masks"], "1 holds Images, masks"),
     ],
 )
 def test_splits_in_the_wrong_place_are_refused(folders, named, tmp_path):
@@ -91,14 +95,72 @@ def test_what_was_found_and_left_out_is_said(tmp_path, capsys):
     write_classes(tmp_path / "train", 7)
     write_classes(tmp_path / "masks", 3)
     (tmp_path / "train" / "violet").symlink_to("unmounted")
-    (tmp_path / "val").symlink_to("unmounted")
-    page = Image.fromarray(PATTERN)
-    page.save(tmp_path / "train" / "cat" / "stack.tif", save_all=True, append_images=[page])
-    common.warn_once.cache_clear()
     open_data(tmp_path)
     out, err = capsys.readouterr()
-    assert "(3): ant (3), bee (2), cat (3)" in out
-    assert all(words in err for words in ("masks, val", "dangling link violet", "several pages"))
+    assert "(3): ant (3), bee (2), cat (2)" in out
+    assert "passed over masks" in err and "dangling link violet" in err
+    (tmp_path / "val").symlink_to("unmounted")
+    with pytest.raises(UserError, match="val is a link to unmounted, which is missing"):
+        open_data(tmp_path)
+
+
+def test_a_tiff_is_one_picture_or_refused(tmp_path):
+    page = Image.fromarray(PATTERN)
+    page.save(tmp_path / "a.tif", save_all=True, append_images=[page.resize((6, 4))])
+    assert (open_data(tmp_path)["train"].held[0].permute(1, 2, 0).numpy() == PATTERN).all()
+    page.save(tmp_path / "a.tif", save_all=True, append_images=[page.resize((6, 4)), page])
+    with pytest.raises(UserError, match=r"a\.tif.*3 pages"):
+        open_data(tmp_path)
+    write_image(tmp_path / "a.tif", np.dstack([PATTERN, PATTERN[..., 0]]))
+    with pytest.raises(UserError, match="fourth band"):
+        open_data(tmp_path)
+    opaque = PATTERN[..., :1] > 100
+    write_image(tmp_path / "a.tif", np.dstack([PATTERN, np.uint8(255) * opaque]))
+    assert (open_data(tmp_path)["train"].held[0].permute(1, 2, 0).numpy() == np.where(opaque, PATTERN, 255)).all()
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a/a.png"])
+def test_pixels_of_0_and_1_are_refused(name, tmp_path):
+    bits = (RAMP > 0.5).astype(np.uint8)
+    np.save(tmp_path / "a.npy", bits[None])
+    write_image(tmp_path / "a" / "a.png", bits)
+    with pytest.raises(UserError, match="only the values 0 and 1"):
+        open_data(tmp_path / name.split("/")[0])
+
+
+def test_one_colour_image_among_many_is_noticed(tmp_path):
+    pixels = class_images(1000, 0, size=2)[0][..., :1].repeat(3, 3)
+    np.save(tmp_path / "a.npy", pixels)
+    assert open_data(tmp_path / "a.npy")["train"].shape[0] == 1
+    pixels[777, 0, 0, 1] ^= 64
+    np.save(tmp_path / "a.npy", pixels)
+    assert open_data(tmp_path / "a.npy")["train"].shape[0] == 3
+
+
+def test_both_spellings_of_an_accent_are_one_class(tmp_path):
+    write_image(tmp_path / "train" / "caf\u00e9" / "a.png", PATTERN)
+    write_image(tmp_path / "val" / "cafe\u0301" / "a.png", PATTERN[::-1])
+    assert [images.labels.tolist() for images in open_data(tmp_path).values()] == [["caf\u00e9"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        ("Rose rose daisy", "Rose and rose"),
+        ("1 1.0 2", "1 and 1.0"),
+        ("a/abbey a/airfield b/bakery", "a/abbey"),
+        (" ".join("abcdefghijkl"), "a label of its own"),
+        ("a A", None),
+        ("cat/batch1 cat/batch2 dog/batch1", None),
+        ("cat/images dog/images", None),
+    ],
+)
+def test_doubtful_classes_are_refused(folders, cause, tmp_path):
+    for folder in folders.split():
+        write_image(tmp_path / folder / "a.png", PATTERN)
+    data = open_data(tmp_path)
+    with pytest.raises(UserError, match=cause) if cause else contextlib.nullcontext():
+        script.check_classes(data, settings(tmp_path, classes=script.class_names(data)))
 
 
 def test_a_name_that_is_not_utf8_is_shown(tmp_path, capsys):
@@ -119,20 +181,29 @@ def test_identical_images_on_both_sides_get_a_warning(held_bytes, tmp_path, monk
     assert "identical images, such as bee/renamed.png and bee/004.png" in capsys.readouterr().err
 
 
-def test_a_class_that_lies_in_val_alone_gets_a_warning(tmp_path, capsys):
-    write_classes(tmp_path, 30)
-    name = next(f"rare/{n}.png" for n in range(99) if common.hash32(f"rare/{n}.png") < 2**31)
-    write_image(tmp_path / name, PATTERN)
-    data = open_data(tmp_path, val_fraction=0.5)
-    script.check_classes(data, settings(tmp_path, classes=script.class_names(data)))
-    assert "1 classes are never trained on (rare)" in capsys.readouterr().err
+@pytest.mark.parametrize("form", ["folder", "array"])
+def test_copies_lie_on_one_side_and_every_class_is_trained_on(form, tmp_path):
+    draw = np.random.RandomState(0)
+    originals = class_images(150, 0, size=4)[0]
+    which = draw.randint(150, size=400)
+    labels = draw.randint(120, size=400)
+    np.savez(tmp_path / "a.npz", train_images=originals[which], train_labels=labels)
+    for index, label in enumerate(labels):
+        write_image(tmp_path / "a" / str(label) / f"{index}.png", originals[which[index]])
+    data = open_data(tmp_path / {"folder": "a", "array": "a.npz"}[form], val_fraction=0.3)
+    train, val = ({image.numpy().tobytes() for image in data[split].held} for split in ("train", "val"))
+    assert not train & val and sum(sizes(data).values()) == 400 and 50 < len(data["val"]) < 160
+    assert set(map(int, data["train"].labels)) == set(labels)
 
 
 def test_no_file_changes_sides_whatever_is_added_or_removed(tmp_path):
     draw, sides = random.Random(0), {}
+    files = [f"{n % 2}/{n}.png" for n in range(300)]
+    for file, pixels in zip(files, class_images(300, 0, size=2)[0], strict=True):
+        write_image(tmp_path / file, pixels)
     for _ in range(30):
-        names = np.array(draw.sample([f"{n % 7}/{n}.png" for n in range(300)], draw.randint(40, 300)), object)
-        for split, images in script.hold_out(script.Images(tmp_path, names), 0.3).items():
+        names = np.array(draw.sample(files, draw.randint(40, 300)), object)
+        for split, images in script.hold_out(script.Images(tmp_path, names), settings("", val_fraction=0.3)).items():
             assert all(sides.setdefault(name, split) == split for name in images.keys)
     assert 60 < list(sides.values()).count("val") < 120
 

@@ -1,9 +1,12 @@
 """--schedule and --warmup, against torch's own schedulers and in the rows of real runs."""
 
+import importlib
+
 import pytest
 import torch
 from support.cases import SCRIPTS, TINY
 from support.launch import ROOT, rows, succeed
+from sync_copies import OURS
 
 from train_vqvae import schedule
 
@@ -25,6 +28,21 @@ def test_the_other_shapes():
     assert [schedule(step, 100, "constant", 10) for step in (1, 10, 100)] == pytest.approx([0.1, 1, 1])
     assert schedule(1, 100, "constant", 0) == 1
     assert schedule(10, 10, "cosine", 20) == 0.5  # a run that ends within its warm-up
+
+
+@pytest.mark.parametrize("warmup", [0, 30, 51, 52, 80, 100])
+def test_the_trapezoid_reaches_the_peak_after_any_warm_up(warmup):
+    shares = [schedule(step, 100, "trapezoid", warmup) for step in range(1, 101)]
+    assert shares[max(warmup - 1, 0)] == max(shares) == 1 and min(shares) > 0
+    assert shares[warmup:] == sorted(shares[warmup:], reverse=True)
+
+
+@pytest.mark.parametrize("script", OURS)
+def test_the_default_length_has_every_image(script):
+    module = importlib.import_module(script.removesuffix(".py"))
+    args = module.parse_args(["--batch-size", "64"])
+    assert module.run_length(args, 1_000_001) == 15_626
+    assert module.run_length(args, 6400) == module.STEPS
 
 
 @pytest.mark.slow
