@@ -44,10 +44,24 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 FORMAT = 1  # of checkpoints
 RANK = int(os.getenv("RANK", 0))
 WORLD = int(os.getenv("WORLD_SIZE", 1))
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+WORKERS = min(max(CORES // int(os.getenv("LOCAL_WORLD_SIZE", 1)) - 1, 2), 12)  # a rank's cores, less one for itself
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # Settings that a checkpoint does not hand on.
-PER_CALL = ("out", "steps", "epochs", "precision", "compile", "download", "shard", "offload", "check_data", "exact")
+PER_CALL = (
+    "out",
+    "steps",
+    "epochs",
+    "precision",
+    "compile",
+    "workers",
+    "download",
+    "shard",
+    "offload",
+    "check_data",
+    "exact",
+)
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "teacher", "student")
 RUN_FILES = re.compile(
     r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out.*|.*\.(png|py)"
@@ -627,19 +641,19 @@ def _starts_fresh(args: Namespace, folder: Path) -> bool:
     return not from_first_rank(has_acted)  # each node counts its own restarts
 
 
-def _refuse_idle(parser: ArgumentParser, args: Namespace, saved: dict[str, Any], uses: dict[str, str]) -> None:
-    """A flag that this command would not read is an error, unless it repeats a setting of the run."""
-    defaults = vars(parser.parse_args([]))
-    given = {key: value for key, value in vars(args).items() if value != defaults[key]}
-    use = next((name for name in uses if name in given), None)
-    read = list(itertools.takewhile("eval".__ne__, defaults))  # the flags of the uses come last, from --eval on
-    if use:
-        read = [use, "checkpoint", "out", "workers", "precision", *uses[use].split()]
-    for key, value in _plain(given).items():
-        if key not in read and value != saved.get(key):
-            flag = next(action.option_strings[0] for action in parser._actions if action.dest == key)
-            work = f"--{use}" if use else "training"
-            raise UserError(f"{flag} has no effect on {work}: leave it out")
+def refuse_idle(args: Namespace, names: str, when: str) -> None:
+    """For flags that the others leave without effect: an error if this command gave one of the `names`."""
+    for name in names.split():
+        if name in args.given:
+            raise UserError(f"{args.given[name]} has no effect {when}: leave it out")
+
+
+def _given_flags(parser: ArgumentParser, args: Namespace, saved: dict[str, Any]) -> dict[str, str]:
+    """By name, the flags whose value is neither their default nor what the run has already."""
+    defaults = _plain(vars(parser.parse_args([])))
+    values = _plain(vars(args))
+    flags = {action.dest: action.option_strings[0] for action in parser._actions}
+    return {name: flags[name] for name in values if values[name] not in (defaults[name], saved.get(name))}
 
 
 def settle(
@@ -655,7 +669,7 @@ def settle(
     words = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(words)
     script = Path(source).stem
-    use = next((f"{script} --{name}" for name in uses if getattr(args, name)), None)
+    use = next((name for name in uses if getattr(args, name)), None)
     for flag, value in itertools.pairwise([*words, " "]):
         if (value == "" or re.fullmatch(r"--[\w-]+=", flag)) and not flag.startswith("--out"):
             raise UserError(f"{flag} has an empty value, perhaps from an unset variable: give one")
@@ -670,9 +684,15 @@ def settle(
     saved = {}
     if args.checkpoint or (file.exists() and not fresh):
         saved = load_checkpoint(file, script)["args"]
-    if use and not (args.checkpoint or (args.eval and saved)):
+    if use and not (args.checkpoint or (use == "eval" and saved)):
         raise UserError("this needs a trained model: give --checkpoint")
-    _refuse_idle(parser, args, saved, uses)
+    given = _given_flags(parser, args, saved)
+    read = list(itertools.takewhile("eval".__ne__, vars(args)))  # the flags of the uses come last, from --eval on
+    if use:
+        read = [use, "checkpoint", "out", "workers", "precision", *uses[use].split()]
+    idle = [flag for name, flag in given.items() if name not in read]
+    if idle:
+        raise UserError(f"{idle[0]} has no effect on {f'--{use}' if use else 'training'}: leave it out")
     script_hash = hash32(ast.unparse(ast.parse(Path(source).read_bytes())))  # which leaves out comments and layout
     if args.checkpoint or use:  # parse again, with the saved settings as the defaults
         kept = {key: value for key, value in saved.items() if key not in PER_CALL}
@@ -690,7 +710,8 @@ def settle(
         raise UserError(f"{file} was begun without --{flag}: leave it out, or start anew with --fresh or another --out")
     args.out = args.out or str(folder)
     args.fresh = fresh
-    args.use = use
+    args.use = use and f"{script} --{use}"
+    args.given = given
     args.old_rules = saved.get("old_rules", False)  # of opening data, which a run of an earlier release keeps
     args.source = source
     args.script = script
@@ -872,7 +893,9 @@ class RunFolder:
             stream.write(f"{json.dumps(config, indent=2)}\n".encode())
         for name, code in self.code.items():
             old = self.folder / name
-            if old.exists() and name not in self.foreign and old.read_bytes() != code:  # it trained the steps so far
+            if old.exists() and old.read_bytes() == code:
+                continue
+            if old.exists() and name not in self.foreign:  # it trained the steps so far
                 old.rename(old.with_stem(f"{old.stem}_{hash32(old.read_bytes()):08x}"))
             with self.open(name) as stream:
                 stream.write(code)

@@ -17,6 +17,7 @@ The method ends with `train`. After it come the encoders, the options, the use a
 import contextlib
 import copy
 import gzip
+import hashlib
 import math
 import os
 import re
@@ -112,9 +113,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--workers", type=few, default=common.WORKERS, help="decoding processes of each rank, for large data")
     add("--log-every", type=whole, default=50, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
+    add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 500, or fewer to suit --patience")
     add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
     add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
     add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
@@ -154,12 +155,11 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
     least = 2 * WORLD * args.accumulate
     if args.batch_size < least:
         raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
-    if args.accumulate > 1 and args.batch_size % WORLD:  # GlobalBatchNorm relies on each rank's share staying the same
-        raise UserError(f"--accumulate needs equal shares for the processes: make --batch-size a multiple of {WORLD}")
     if args.init and args.pretrained:
         raise UserError("--init and --pretrained both give the weights to start from: leave one out")
     if args.pretrained and args.model not in torchvision.models.list_models(torchvision.models):
         raise UserError(f"torchvision has no weights for --model {args.model}: give one of its own, such as resnet18")
+    common.refuse_idle(args, "small_stem" if args.model in OWN_MODELS else "width", f"on --model {args.model}")
     photo_size = PHOTO_SIZE if args.model == "small" else 224
     if args.pretrained:
         photo_size = published_transform(args.model).crop_size[0]
@@ -175,9 +175,10 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         args.published = settings.get("published", not settings)
         if args.small_stem is None:
             args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
+    args.steps = run_length(args, len(data["train"]))
     lr, weight_decay = RECIPES[args.optimizer]
     defaults = {
-        "steps": run_length(args, len(data["train"])),
+        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
         "classes": classes,
         "published": args.pretrained,  # whether the weights come from torchvision's, and so expect their pixels
         "small_stem": side <= 64,
@@ -194,8 +195,6 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
             class_numbers(images, args)  # fail now rather than in the last evaluation
     if args.patience and not ("val" in data and knn_classes(data["val"], data["train"], args)):
         raise UserError("--patience watches kNN on val: give images in classes, and a --val-fraction above 0")
-    if args.patience and not 0 < args.eval_every * (args.patience + 1) < args.steps:
-        common.remark("warning: there are too few evaluations for --patience to stop the run: lower --eval-every")
     return data
 
 
@@ -481,7 +480,7 @@ def build_model(args: Namespace, device: torch.device) -> BYOL:
     encoder, features = build_encoder(args)
     model: Any = BYOL(encoder, features, args.hidden, args.projection, len(args.classes))
     if device.type == "cuda" and WORLD > 1:  # on CPUs the collectives would cost more than they give
-        synchronize_norms(model, args.batch_size)
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     return model.to(device, memory_format=torch.channels_last)
 
 
@@ -707,102 +706,24 @@ def standardize(images: Tensor) -> Tensor:
     return pixels.contiguous().movedim(3, 1)  # (B, 3, H, W), with the channels last in memory
 
 
-# ---- BatchNorm over all ranks ----
-# torch's SyncBatchNorm makes the host wait for the GPU in every layer, to learn the ranks' batch sizes. We know them.
-
-
-class NormalizeGlobally(torch.autograd.Function):
-    """BatchNorm in training, by the statistics of a global batch of which `x` is this rank's part."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
-        own = torch.cat(torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0))  # (2 * C,)
-        moments = own.new_empty(WORLD, len(own))
-        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch has renamed it
-        all_gather(moments, own[None])
-        var, mean = (norm.shares @ moments).chunk(2)
-        # Add the variance between the ranks' means. A sum of plain squares would lose it all beside a large mean.
-        _, means = moments.chunk(2, 1)
-        var.addmv_((means - mean).square().T, norm.shares)
-        count = x.numel() / x.shape[1] / norm.share  # of a channel's values on all ranks
-        torch._foreach_lerp_([norm.running_mean, norm.running_var], [mean, var * (count / (count - 1))], norm.momentum)
-        context.save_for_backward(x, weight, mean, var)
-        context.constants = count, norm.eps
-        return F.batch_norm(x, mean, var, weight, bias, eps=norm.eps)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple:
-        x, weight, mean, var = context.saved_tensors
-        count, eps = context.constants
-        scale = (var + eps).rsqrt()
-        # First the gradients as if the statistics were constants. DDP sums those of the weight and the bias.
-        backward = torch.ops.aten.native_batch_norm_backward
-        of_x, of_weight, of_bias = backward(gradient, x, weight, mean, var, mean, scale, False, eps, [True] * 3)
-        sums = torch.stack([of_weight, of_bias])
-        dist.all_reduce(sums)  # through the statistics, every rank's loss depends on this rank's x
-        slope, offset = sums * (weight * scale / count)
-        return of_x - F.batch_norm(x, mean, var, slope, offset, eps=eps), of_weight, of_bias, None
-
-
-class GlobalBatchNorm(nn.modules.batchnorm._BatchNorm):
-    """Takes a BatchNorm's place and tensors. It leaves num_batches_tracked, which a fixed momentum does not need."""
-
-    def __init__(self, norm: Any, batch_size: int) -> None:
-        super().__init__(norm.num_features, norm.eps, norm.momentum, norm.affine)
-        self.load_state_dict(norm.state_dict())
-        self.requires_grad_(any(weight.requires_grad for weight in norm.parameters()))
-        shares = [len(range(rank, batch_size, WORLD)) / batch_size for rank in range(WORLD)]  # as common.shard cuts
-        self.share = shares[RANK]
-        self.register_buffer("shares", torch.tensor(shares), persistent=False)
-
-    def _check_input_dim(self, x: Tensor) -> None:
-        """Any number of dimensions will do."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(x)
-        weight = self.weight if self.affine else x.new_ones(self.num_features, dtype=torch.float32)
-        bias = self.bias if self.affine else torch.zeros_like(weight)
-        with torch.autocast(x.device.type, enabled=False):  # which would round the statistics
-            return NormalizeGlobally.apply(x, weight, bias, self)
-
-
-def synchronize_norms(model: nn.Module, batch_size: int) -> None:
-    for path, module in list(model.named_modules()):
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-            model.set_submodule(path, GlobalBatchNorm(module, batch_size))
-
-
 # ---- Optimisers (--optimizer) ----
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
-    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors. Takes stacks too."""
-    rows, columns = matrix.shape[-2:]
+    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors."""
+    rows, columns = matrix.shape
     if rows > columns:  # the Gram matrix is smaller the other way round
-        return orthogonalize(matrix.mT, steps).mT
-    x = matrix.reshape(-1, rows, columns)
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    a = 3.4445  # a step takes a singular value s to a s + b s^3 + c s^5
-    b = -4.7750
-    c = 2.0315
-    if rows == 1:  # the one singular value is now 1, so the steps can be taken on that number
-        value = 1.0
-        for _ in range(steps):
-            value = a * value + b * value**3 + c * value**5
-        return value * x.view_as(matrix)
-    for _ in range(steps):
-        gram = x @ x.mT
-        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
-        x = x.baddbmm(polynomial, x, beta=a)
-    return x.view_as(matrix)
+        return orthogonalize(matrix.T, steps).T
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(steps):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
+        gram = x @ x.T
+        polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
+        x = x.addmm(polynomial, x, beta=3.4445)
+    return x
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors.
-
-    A GPU would mostly wait if it got the weights one by one, so it gets lists (foreach), and a stack for each shape.
-    """
+    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors."""
 
     def __init__(self, groups: Any, lr: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
@@ -810,31 +731,24 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if weights:
-                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                self.descend(weights, self.look_ahead(weights), group["lr"])
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self.descend(weight, group["lr"], group["weight_decay"])
 
-    def look_ahead(self, weights: list) -> dict[Tensor, Tensor]:
-        """Update the momenta, and return each weight's Nesterov step."""
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        gradients = [weight.grad for weight in weights]
-        torch._foreach_lerp_(momenta, gradients, 0.1)
-        return dict(zip(weights, torch._foreach_lerp(gradients, momenta, 0.9), strict=True))
-
-    def descend(self, weights: list, updates: dict[Tensor, Tensor], lr: float) -> None:
-        by_shape = defaultdict(list)
-        for weight in weights:
-            by_shape[weight.shape].append(weight)
-        for shape, alike in by_shape.items():
-            stack = torch.stack([updates[weight] for weight in alike])
-            rows = shape[0] if len(shape) > 1 else 1  # a vector is a matrix of one row
-            matrices = orthogonalize(stack.reshape(len(alike), rows, -1))
-            size = 0.2 * math.sqrt(max(matrices.shape[1:]))  # about that of Adam's update, whatever the shape
-            torch._foreach_sub_(alike, matrices.reshape_as(stack).unbind(), alpha=lr * size)
+    def descend(self, weight: Any, lr: float, weight_decay: float) -> None:
+        state = self.state[weight]
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        state["momentum"].lerp_(weight.grad, 0.1)
+        update = weight.grad.lerp(state["momentum"], 0.9)
+        if weight.ndim > 1:
+            update = orthogonalize(update.flatten(1))
+        else:  # what those steps make of a matrix of one row
+            update /= (update.norm() + 1e-7) / 0.72071
+        size = 0.2 * math.sqrt(max(update.shape, default=1))  # about that of Adam's update, whatever the shape
+        if weight_decay:
+            weight.mul_(1 - lr * weight_decay)
+        weight.sub_(update.reshape_as(weight), alpha=lr * size)
 
 
 class LARS(torch.optim.SGD):
@@ -874,13 +788,11 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
-    means = average.state_dict()
-    values = model.state_dict()
-    floats = [name for name in means if means[name].is_floating_point()]
-    counters = [name for name in means if not means[name].is_floating_point()]
-    torch._foreach_lerp_([means[name] for name in floats], [values[name] for name in floats], 1 - decay)
-    if counters:
-        torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
+    for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        if mean.is_floating_point():
+            mean.lerp_(value, 1 - decay)
+        else:
+            mean.copy_(value)
 
 
 def read_pretrained(name: str) -> dict[str, Tensor]:
@@ -901,25 +813,15 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
     return {re.sub(r"(denselayer\d+\.\w+)\.([12])", r"\1\2", key): value for key, value in weights.items()}
 
 
-def resize_stem(model: nn.Module, weights: dict[str, Any]) -> None:
-    """Where --small-stem or its opposite overrules the weights, resample their first kernels to the same sums."""
-    name, own = next((name, value) for name, value in model.state_dict().items() if value.ndim == 4)
-    given = weights.get(name, own)
-    if given.shape[:-2] == own.shape[:2] and given.shape != own.shape:
-        common.say(f"{name} is resampled from {given.shape[-1]} to {own.shape[-1]} pixels a side")
-        fine = F.interpolate(given, scale_factor=own.shape[2:])  # a grid that both sizes divide
-        weights[name] = F.interpolate(fine, own.shape[2:], mode="area") * given.numel() / own.numel()
-
-
 def take_pretrained(model: BYOL, file: str, state: dict[str, Tensor] | None = None) -> None:
     """From a checkpoint of ours, or a torchvision state dict in `file` or else in `state`. The encoder must fit."""
     weights, settings = (state, {}) if state else common.read_weights(file)
     if not settings:  # another program's
         weights = {f"encoder.{name}": value for name, value in weights.items()}
-    resize_stem(model, weights)
     fresh = common.take_weights(model, weights, file)
     if any(name.startswith("encoder") for name in fresh):
-        raise UserError(f"{file} does not fit this encoder: give its own --model, --width and --image-size")
+        remedy = "give its own --model, --width, --small-stem and --image-size"
+        raise UserError(f"{file} does not fit this encoder: {remedy}")
     if any(name.startswith("target") for name in fresh):  # as from a classifier, which has none
         model.update_target(0)  # a plain copy
 
@@ -1026,7 +928,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
+        raise UserError(f"--data {args.data} has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
 
 
@@ -1153,7 +1055,8 @@ class Images(Dataset):
         else:
             size = self.source[key].size
             middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
-        return size << 32 | zlib.crc32(middle.data)
+        hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
+        return int(hashed.hexdigest(), 16) + size
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1441,6 +1344,8 @@ def data_source(text: str) -> str | Path:
 
 def find_splits(data: str | Path, args: Namespace) -> Splits:
     """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if args.data not in NAMED_SETS:
+        common.refuse_idle(args, "data_dir download", "on data that is no named set")
     if data == "glyphs":
         common.remark("glyphs is a built-in demo set; give --data to train on your own")
         return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
@@ -1517,28 +1422,27 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
 
 
 def has_colour(images: Images) -> bool:
-    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    """Whether any of a sample has, which usually tells, or else any of this rank's share of all the images."""
     if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
         return False
     indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
-    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
-    return any(common.from_all_ranks(found, patient=True))
+    return any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
 
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
-    if "channels" in args and args.image_size:
+    colours = common.from_all_ranks("channels" not in args and has_colour(images), patient=True)
+    args.channels = getattr(args, "channels", 3 if any(colours) else 1)
+    if args.image_size:
         return
     sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
     sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    if "channels" not in args:
-        args.channels = 3 if has_colour(images) else 1
-    args.image_size = args.image_size or (height if height == width else [height, width])
+    args.image_size = height if height == width else [height, width]
 
 
 def image_shape(args: Namespace) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ import contextlib
 import copy
 import csv
 import gzip
+import hashlib
 import math
 import os
 import re
@@ -124,14 +125,13 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--workers", type=few, default=common.WORKERS, help="decoding processes of each rank, for large data")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 500, or fewer to suit --patience")
     add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
     add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
     add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
     add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
-    add("--tta", action="store_true", help="also report top1_tta, from the logits of each image and its mirror image")
 
     uses = parser.add_argument_group("using a trained model")
     add = uses.add_mutually_exclusive_group().add_argument
@@ -140,7 +140,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     uses.add_argument("--to", metavar="DIR", help="where --eval writes its predictions and pictures; None: nowhere")
     uses.add_argument("--top", type=count, metavar="K", help="add the K likeliest labels to each row of --predict")
     # Each use, and the other flags that it reads. Any further one is refused.
-    reads = {"eval": f"{DATA_FLAGS} labels label_column file_column tta to", "predict": f"{IMAGE_FLAGS} top"}
+    reads = {"eval": f"{DATA_FLAGS} labels label_column file_column to", "predict": f"{IMAGE_FLAGS} top"}
     return common.settle(parser, argv, experiment, __file__, reads)
 
 
@@ -179,6 +179,7 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     weights = read_init(args) if trained and not resumed else {}
     args.model = args.model or "small"
     is_torchvision = args.model not in OWN_MODELS
+    common.refuse_idle(args, "width" if is_torchvision else "small_stem", f"on --model {args.model}")
     photo_size = 224 if is_torchvision else PHOTO_SIZE
     if args.pretrained and weights:
         photo_size = published_transform(args.model).crop_size[0]
@@ -387,9 +388,6 @@ def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict
         means.add(len(truth), top1=hits[:, 0].mean(), top5=hits.sum(1).mean(), loss=F.cross_entropy(logits, truth))
         guesses.append(ranked[:, 0])
         chances.append(logits.softmax(1).amax(1))
-        if args.tta:
-            logits = logits + model(inputs.flip(3))
-            means.add(len(truth), top1_tta=(logits.argmax(1) == truth).double().mean())
     # Each rank has seen only its share of the images, and the figures by class need them all.
     predicted = common.gather(torch.cat(guesses), len(images)).cpu()
     probabilities = common.gather(torch.cat(chances), len(images)).cpu()
@@ -582,32 +580,20 @@ def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
-    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors. Takes stacks too."""
-    rows, columns = matrix.shape[-2:]
+    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors."""
+    rows, columns = matrix.shape
     if rows > columns:  # the Gram matrix is smaller the other way round
-        return orthogonalize(matrix.mT, steps).mT
-    x = matrix.reshape(-1, rows, columns)
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    a = 3.4445  # a step takes a singular value s to a s + b s^3 + c s^5
-    b = -4.7750
-    c = 2.0315
-    if rows == 1:  # the one singular value is now 1, so the steps can be taken on that number
-        value = 1.0
-        for _ in range(steps):
-            value = a * value + b * value**3 + c * value**5
-        return value * x.view_as(matrix)
-    for _ in range(steps):
-        gram = x @ x.mT
-        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
-        x = x.baddbmm(polynomial, x, beta=a)
-    return x.view_as(matrix)
+        return orthogonalize(matrix.T, steps).T
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(steps):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
+        gram = x @ x.T
+        polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
+        x = x.addmm(polynomial, x, beta=3.4445)
+    return x
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors.
-
-    A GPU would mostly wait if it got the weights one by one, so it gets lists (foreach), and a stack for each shape.
-    """
+    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors."""
 
     def __init__(self, groups: Any, lr: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
@@ -615,31 +601,24 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if weights:
-                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                self.descend(weights, self.look_ahead(weights), group["lr"])
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self.descend(weight, group["lr"], group["weight_decay"])
 
-    def look_ahead(self, weights: list) -> dict[Tensor, Tensor]:
-        """Update the momenta, and return each weight's Nesterov step."""
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        gradients = [weight.grad for weight in weights]
-        torch._foreach_lerp_(momenta, gradients, 0.1)
-        return dict(zip(weights, torch._foreach_lerp(gradients, momenta, 0.9), strict=True))
-
-    def descend(self, weights: list, updates: dict[Tensor, Tensor], lr: float) -> None:
-        by_shape = defaultdict(list)
-        for weight in weights:
-            by_shape[weight.shape].append(weight)
-        for shape, alike in by_shape.items():
-            stack = torch.stack([updates[weight] for weight in alike])
-            rows = shape[0] if len(shape) > 1 else 1  # a vector is a matrix of one row
-            matrices = orthogonalize(stack.reshape(len(alike), rows, -1))
-            size = 0.2 * math.sqrt(max(matrices.shape[1:]))  # about that of Adam's update, whatever the shape
-            torch._foreach_sub_(alike, matrices.reshape_as(stack).unbind(), alpha=lr * size)
+    def descend(self, weight: Any, lr: float, weight_decay: float) -> None:
+        state = self.state[weight]
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        state["momentum"].lerp_(weight.grad, 0.1)
+        update = weight.grad.lerp(state["momentum"], 0.9)
+        if weight.ndim > 1:
+            update = orthogonalize(update.flatten(1))
+        else:  # what those steps make of a matrix of one row
+            update /= (update.norm() + 1e-7) / 0.72071
+        size = 0.2 * math.sqrt(max(update.shape, default=1))  # about that of Adam's update, whatever the shape
+        if weight_decay:
+            weight.mul_(1 - lr * weight_decay)
+        weight.sub_(update.reshape_as(weight), alpha=lr * size)
 
 
 def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
@@ -657,13 +636,11 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
-    means = average.state_dict()
-    values = model.state_dict()
-    floats = [name for name in means if means[name].is_floating_point()]
-    counters = [name for name in means if not means[name].is_floating_point()]
-    torch._foreach_lerp_([means[name] for name in floats], [values[name] for name in floats], 1 - decay)
-    if counters:
-        torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
+    for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        if mean.is_floating_point():
+            mean.lerp_(value, 1 - decay)
+        else:
+            mean.copy_(value)
 
 
 def out_of_patience(run: common.RunFolder) -> bool:
@@ -750,16 +727,6 @@ def has_small_stem(weights: dict[str, Tensor]) -> bool:
     return weights.keys() >= {"conv1.weight", "layer1.0.conv1.weight"} and weights["conv1.weight"].shape[-1] == 3
 
 
-def resize_stem(model: nn.Module, weights: dict[str, Any]) -> None:
-    """Where --small-stem or its opposite overrules the weights, resample their first kernels to the same sums."""
-    name, own = next((name, value) for name, value in model.state_dict().items() if value.ndim == 4)
-    given = weights.get(name, own)
-    if given.shape[:-2] == own.shape[:2] and given.shape != own.shape:
-        common.say(f"{name} is resampled from {given.shape[-1]} to {own.shape[-1]} pixels a side")
-        fine = F.interpolate(given, scale_factor=own.shape[2:])  # a grid that both sizes divide
-        weights[name] = F.interpolate(fine, own.shape[2:], mode="area") * given.numel() / own.numel()
-
-
 def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> bool:
     """The encoder must fit exactly. The head is taken only if it was trained on the same classes: returns whether."""
 
@@ -768,7 +735,6 @@ def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> 
         return {name: value.shape for name, value in state.items() if name.startswith("encoder.") and value.ndim}
 
     source = args.init or "--pretrained"
-    resize_stem(model, weights)
     if weights.pop("classes", None) != args.classes:
         weights = {name: value for name, value in weights.items() if not name.startswith("head.")}
     own = encoder_shapes(model.state_dict())
@@ -778,7 +744,7 @@ def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> 
     # A torchvision file may have auxiliary heads to spare, and the weight and bias of its last layer.
     if unfit or sum("aux" not in name.lower() for name in spare) > 2:
         found = f"{len(unfit)} tensors missing or of another shape, {len(spare)} spare; such as {unfit[:1] + spare[:1]}"
-        remedy = "give its own --model, --width and --image-size"
+        remedy = "give its own --model, --width, --small-stem and --image-size"
         raise UserError(f"{source} does not fit --model {args.model} ({found}): {remedy}")
     return "head.weight" not in common.take_weights(model, weights, source)
 
@@ -1019,7 +985,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
+        raise UserError(f"--data {args.data} has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
 
 
@@ -1085,7 +1051,7 @@ def read_tables(file: Path) -> list[list[str]]:
     """A table's rows. Those of val.csv and test.csv join those of a train.csv like them, with their split added."""
     rows = read_table(file)
     found = named_splits(other.stem for other in file.parent.glob(f"*{file.suffix}"))
-    if found.get("train") != file.stem or not rows:
+    if found.get("train") != file.stem or len(found) < 2 or not rows:
         return rows
     joined = []
     for split, stem in found.items():
@@ -1142,7 +1108,7 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
     filled = [column for column in values if values[column] and column != file_column]
 
     headings = max(rows[:10], key=lambda row: sum(map(bool, row)))  # not a title
-    splits = [column for column in filled if all(re.match(SPLIT_LIKE, cell.lower()) for cell in values[column])]
+    splits = [column for column in filled if len(named_splits(values[column])) > 1]
     groups = [column for column in filled if re.fullmatch(GROUP_HEADING, headings[column].lower())]
     groups.sort(key=lambda column: len(values[column]))  # a patient may have several lesions
     others = [column for column in filled if column not in splits]
@@ -1156,9 +1122,11 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
         if alike:
             remedy = "name the folder in the table, or give --data the one folder that it is about"
             raise UserError(f"{row[file_column]} in {args.labels} may be {file} or {alike[0]}: {remedy}")
-        split = next(iter(named_splits([row[splits[0]]] if splits else [])), "train")
+        split = re.search(SPLIT_LIKE, row[splits[0]].lower() if splits else "train")
+        if not split:
+            raise UserError(f"{args.labels} has {file} in the split `{row[splits[0]]}`: call it train, val or test")
         group = row[groups[0]] if groups else ""
-        entry = label_of(row), split, group or file
+        entry = label_of(row), split[1], group or file
         if found.setdefault(file, entry) != entry:
             raise UserError(f"{args.labels} has {file} as both {found[file]} and {entry}: keep one of the rows")
     labels = {label for label, _, _ in found.values()}
@@ -1215,11 +1183,11 @@ def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
 
 def open_classes(args: Namespace, device: torch.device, photo_size: int) -> "Splits":
     """open_data, with the labels of --labels, and without a test split that has none."""
-    if (args.label_column or args.file_column) and not args.labels:
-        raise UserError("--label-column and --file-column are those of a table: give --labels")
     splits = find_splits(args.data, args)
     if args.labels:
         splits = label_by_table(splits, args)
+    else:
+        common.refuse_idle(args, "label_column file_column", "without --labels")
     return drop_unlabelled_test(open_splits(splits, args, device, photo_size))
 
 
@@ -1333,7 +1301,8 @@ class Images(Dataset):
         else:
             size = self.source[key].size
             middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
-        return size << 32 | zlib.crc32(middle.data)
+        hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
+        return int(hashed.hexdigest(), 16) + size
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1621,6 +1590,8 @@ def data_source(text: str) -> str | Path:
 
 def find_splits(data: str | Path, args: Namespace) -> Splits:
     """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if args.data not in NAMED_SETS:
+        common.refuse_idle(args, "data_dir download", "on data that is no named set")
     if data == "glyphs":
         common.remark("glyphs is a built-in demo set; give --data to train on your own")
         return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
@@ -1697,28 +1668,27 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
 
 
 def has_colour(images: Images) -> bool:
-    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    """Whether any of a sample has, which usually tells, or else any of this rank's share of all the images."""
     if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
         return False
     indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
-    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
-    return any(common.from_all_ranks(found, patient=True))
+    return any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
 
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
-    if "channels" in args and args.image_size:
+    colours = common.from_all_ranks("channels" not in args and has_colour(images), patient=True)
+    args.channels = getattr(args, "channels", 3 if any(colours) else 1)
+    if args.image_size:
         return
     sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
     sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    if "channels" not in args:
-        args.channels = 3 if has_colour(images) else 1
-    args.image_size = args.image_size or (height if height == width else [height, width])
+    args.image_size = height if height == width else [height, width]
 
 
 def image_shape(args: Namespace) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ import bisect
 import contextlib
 import copy
 import gzip
+import hashlib
 import itertools
 import math
 import os
@@ -100,7 +101,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--workers", type=few, default=common.WORKERS, help="decoding processes of each rank, for large data")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, default=1000, help="steps between evaluations, besides those that end a task")
     add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
@@ -142,6 +143,10 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         raise UserError(f"--batch-size must be at least {WORLD}: an image a process")
     if args.groups and args.permute:
         raise UserError("--groups and --permute are two ways to make tasks: give one of them")
+    if args.method != "ewc":
+        common.refuse_idle(args, "ewc", "without --method ewc")
+    if args.method != "replay":
+        common.refuse_idle(args, "consistency information", "without --method replay")
     data = open_data(args, device)  # sets args.channels and args.image_size
     if args.permute:
         args.tasks = args.tasks or 5
@@ -656,7 +661,7 @@ def class_numbers(images: "Images", args: Namespace) -> Tensor:
     unknown = sorted(set(names) - set(numbers))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"{args.data} has classes that this model has not ({', '.join(unknown[:9])}): {remedy}")
+        raise UserError(f"--data {args.data} has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
     return torch.tensor([numbers[name] for name in names])
 
 
@@ -837,7 +842,8 @@ class Images(Dataset):
         else:
             size = self.source[key].size
             middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
-        return size << 32 | zlib.crc32(middle.data)
+        hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
+        return int(hashed.hexdigest(), 16) + size
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1125,6 +1131,8 @@ def data_source(text: str) -> str | Path:
 
 def find_splits(data: str | Path, args: Namespace) -> Splits:
     """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if args.data not in NAMED_SETS:
+        common.refuse_idle(args, "data_dir download", "on data that is no named set")
     if data == "glyphs":
         common.remark("glyphs is a built-in demo set; give --data to train on your own")
         return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
@@ -1201,28 +1209,27 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
 
 
 def has_colour(images: Images) -> bool:
-    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    """Whether any of a sample has, which usually tells, or else any of this rank's share of all the images."""
     if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
         return False
     indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
-    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
-    return any(common.from_all_ranks(found, patient=True))
+    return any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
 
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
-    if "channels" in args and args.image_size:
+    colours = common.from_all_ranks("channels" not in args and has_colour(images), patient=True)
+    args.channels = getattr(args, "channels", 3 if any(colours) else 1)
+    if args.image_size:
         return
     sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
     sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    if "channels" not in args:
-        args.channels = 3 if has_colour(images) else 1
-    args.image_size = args.image_size or (height if height == width else [height, width])
+    args.image_size = height if height == width else [height, width]
 
 
 def image_shape(args: Namespace) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ The method ends with `train`. After it come the optimiser's helpers, the uses an
 import contextlib
 import copy
 import gzip
+import hashlib
 import itertools
 import math
 import os
@@ -104,7 +105,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=2, help="decoding processes of each rank, for data that is not held")
+    add("--workers", type=few, default=common.WORKERS, help="decoding processes of each rank, for large data")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, help="in steps; 0: only at the end; None: 1000, or fewer to suit --patience")
     add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
@@ -694,32 +695,20 @@ def train(args: Namespace, device: torch.device) -> None:
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
-    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors. Takes stacks too."""
-    rows, columns = matrix.shape[-2:]
+    """Newton-Schulz steps, which push the singular values towards 1 and keep the singular vectors."""
+    rows, columns = matrix.shape
     if rows > columns:  # the Gram matrix is smaller the other way round
-        return orthogonalize(matrix.mT, steps).mT
-    x = matrix.reshape(-1, rows, columns)
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    a = 3.4445  # a step takes a singular value s to a s + b s^3 + c s^5
-    b = -4.7750
-    c = 2.0315
-    if rows == 1:  # the one singular value is now 1, so the steps can be taken on that number
-        value = 1.0
-        for _ in range(steps):
-            value = a * value + b * value**3 + c * value**5
-        return value * x.view_as(matrix)
-    for _ in range(steps):
-        gram = x @ x.mT
-        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
-        x = x.baddbmm(polynomial, x, beta=a)
-    return x.view_as(matrix)
+        return orthogonalize(matrix.T, steps).T
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(steps):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
+        gram = x @ x.T
+        polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
+        x = x.addmm(polynomial, x, beta=3.4445)
+    return x
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors.
-
-    A GPU would mostly wait if it got the weights one by one, so it gets lists (foreach), and a stack for each shape.
-    """
+    """Nesterov momentum with each update orthogonalised. torch.optim.Muon takes neither convolutions nor vectors."""
 
     def __init__(self, groups: Any, lr: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
@@ -727,31 +716,24 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if weights:
-                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                self.descend(weights, self.look_ahead(weights), group["lr"])
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self.descend(weight, group["lr"], group["weight_decay"])
 
-    def look_ahead(self, weights: list) -> dict[Tensor, Tensor]:
-        """Update the momenta, and return each weight's Nesterov step."""
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        gradients = [weight.grad for weight in weights]
-        torch._foreach_lerp_(momenta, gradients, 0.1)
-        return dict(zip(weights, torch._foreach_lerp(gradients, momenta, 0.9), strict=True))
-
-    def descend(self, weights: list, updates: dict[Tensor, Tensor], lr: float) -> None:
-        by_shape = defaultdict(list)
-        for weight in weights:
-            by_shape[weight.shape].append(weight)
-        for shape, alike in by_shape.items():
-            stack = torch.stack([updates[weight] for weight in alike])
-            rows = shape[0] if len(shape) > 1 else 1  # a vector is a matrix of one row
-            matrices = orthogonalize(stack.reshape(len(alike), rows, -1))
-            size = 0.2 * math.sqrt(max(matrices.shape[1:]))  # about that of Adam's update, whatever the shape
-            torch._foreach_sub_(alike, matrices.reshape_as(stack).unbind(), alpha=lr * size)
+    def descend(self, weight: Any, lr: float, weight_decay: float) -> None:
+        state = self.state[weight]
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        state["momentum"].lerp_(weight.grad, 0.1)
+        update = weight.grad.lerp(state["momentum"], 0.9)
+        if weight.ndim > 1:
+            update = orthogonalize(update.flatten(1))
+        else:  # what those steps make of a matrix of one row
+            update /= (update.norm() + 1e-7) / 0.72071
+        size = 0.2 * math.sqrt(max(update.shape, default=1))  # about that of Adam's update, whatever the shape
+        if weight_decay:
+            weight.mul_(1 - lr * weight_decay)
+        weight.sub_(update.reshape_as(weight), alpha=lr * size)
 
 
 def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
@@ -766,13 +748,11 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
     """Polyak averaging. BatchNorm's statistics are averaged too, since the live ones do not fit averaged weights."""
-    means = average.state_dict()
-    values = model.state_dict()
-    floats = [name for name in means if means[name].is_floating_point()]
-    counters = [name for name in means if not means[name].is_floating_point()]
-    torch._foreach_lerp_([means[name] for name in floats], [values[name] for name in floats], 1 - decay)
-    if counters:
-        torch._foreach_copy_([means[name] for name in counters], [values[name] for name in counters])
+    for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        if mean.is_floating_point():
+            mean.lerp_(value, 1 - decay)
+        else:
+            mean.copy_(value)
 
 
 def out_of_patience(run: common.RunFolder) -> bool:
@@ -965,7 +945,8 @@ class Images(Dataset):
         else:
             size = self.source[key].size
             middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
-        return size << 32 | zlib.crc32(middle.data)
+        hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
+        return int(hashed.hexdigest(), 16) + size
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
@@ -1253,6 +1234,8 @@ def data_source(text: str) -> str | Path:
 
 def find_splits(data: str | Path, args: Namespace) -> Splits:
     """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if args.data not in NAMED_SETS:
+        common.refuse_idle(args, "data_dir download", "on data that is no named set")
     if data == "glyphs":
         common.remark("glyphs is a built-in demo set; give --data to train on your own")
         return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
@@ -1329,28 +1312,27 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
 
 
 def has_colour(images: Images) -> bool:
-    """Whether any image has. A sample usually tells; otherwise the ranks look through all of them."""
+    """Whether any of a sample has, which usually tells, or else any of this rank's share of all the images."""
     if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
         return False
     indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
-    found = any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
-    return any(common.from_all_ranks(found, patient=True))
+    return any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
 
 
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
     if "channels" not in args or args.eval:
         check_depth(images)
-    if "channels" in args and args.image_size:
+    colours = common.from_all_ranks("channels" not in args and has_colour(images), patient=True)
+    args.channels = getattr(args, "channels", 3 if any(colours) else 1)
+    if args.image_size:
         return
     sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
     sizes = {picture.size for picture in sample}
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
-    if "channels" not in args:
-        args.channels = 3 if has_colour(images) else 1
-    args.image_size = args.image_size or (height if height == width else [height, width])
+    args.image_size = height if height == width else [height, width]
 
 
 def image_shape(args: Namespace) -> tuple[int, ...]:

@@ -64,7 +64,7 @@ OPTIONS = {
     ],
     "classifier": [
         "--model resnet18 --optimizer sgd --data glyphs --image-size 128",
-        "--optimizer adamw --ema 0.9 --mixup 0.2 --cutmix 1 --erase 0.5 --tta --accumulate 2",
+        "--optimizer adamw --ema 0.9 --mixup 0.2 --cutmix 1 --erase 0.5 --accumulate 2",
     ],
     "byol": ["--model resnet18 --optimizer lars --ema 0.9 --blur", "--optimizer adamw --accumulate 2"],
     "face": ["--model iresnet18 --head adaface --partial-fc 0.5", "--model sfnet4 --head sphereface2 --optimizer sgd"],

@@ -242,7 +242,6 @@ def test_what_accumulation_and_patience_refuse(shapes, tmp_path):
     refuse(SCRIPT, f"--data unlabelled.npy {TINY} --patience 2", tmp_path, "--patience", "classes")
     refuse(SCRIPT, f"--data {shapes / 'train'} {TINY} --patience 2 --val-fraction 0", tmp_path, "--val-fraction")
     refuse(SCRIPT, f"--data {shapes} {TINY} --accumulate 7", tmp_path, "at least 14")
-    refuse(SCRIPT, f"--data {shapes} {TINY} --accumulate 2 --batch-size 9", tmp_path, "multiple of 2", processes=2)
 
 
 def test_embeddings_are_what_knn_and_the_classifier_use(shapes, tmp_path):
@@ -302,7 +301,7 @@ def test_documented_recipes_have_the_published_sizes(data, side, encoder, featur
     args = byol.parse_args(flags)
     vars(args).update(channels=3, image_size=side, small_stem=side <= 64, classes=[])
     with torch.device("meta"):
-        model = byol.build_model(args, torch.device("meta"))
+        model = byol.build_model(Namespace(**vars(args), published=False), torch.device("meta"))
     found = [sum(map(torch.numel, part.parameters())) for part in (model.encoder, model.projector, model.predictor)]
     assert found == [encoder, (features + 2 + 256) * 4096, (256 + 2 + 256) * 4096]  # 2 for BatchNorm
 

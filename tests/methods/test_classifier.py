@@ -119,6 +119,15 @@ def test_muon_steps_against_a_version_by_svd():
     torch.testing.assert_close(weight.detach().flatten(1), expected.float())
 
 
+def test_muon_takes_a_vector_as_a_matrix_of_one_row():
+    vector, row = nn.Parameter(torch.zeros(7)), nn.Parameter(torch.zeros(1, 7))
+    optimizer = script.Muon([vector, row], 0.1)
+    for gradient in torch.randn(3, 7):
+        vector.grad, row.grad = gradient, gradient[None]
+        optimizer.step()
+    torch.testing.assert_close(vector, row[0])
+
+
 def test_the_average_follows_its_closed_form_with_batchnorm_statistics():
     model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
     average, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
@@ -141,15 +150,15 @@ def test_metrics_against_a_loop(group):
         script.Images(pixels, np.arange(301), labels, shape=(3, 4, 4)),
         script.Classifier(nn.Flatten(), 48, 9),
     )
-    args = Namespace(classes=list("012345678"), workers=0, tta=True)
+    args = Namespace(classes=list("012345678"), workers=0)
     metrics, predicted, _ = script.evaluate(model, images, args)
     inputs = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
-    logits, both = model(inputs).detach(), (model(inputs) + model(inputs.flip(3))).detach()
+    logits = model(inputs).detach()
     places = np.array([sorted(row.tolist(), reverse=True).index(row[y]) for row, y in zip(logits, labels, strict=True)])
     expected = {"top1": (places == 0).mean(), "top5": (places < 5).mean(), "count": 301}
     expected["loss"] = -logits.log_softmax(1)[range(301), labels].mean().item()
     expected["balanced_top1"] = np.mean([(places[labels == label] == 0).mean() for label in range(9)])
-    assert metrics == pytest.approx(expected | {"top1_tta": (both.argmax(1).numpy() == labels).mean()})
+    assert metrics == pytest.approx(expected)
     assert torch.equal(predicted, logits.argmax(1))
 
 
@@ -207,7 +216,7 @@ def test_the_small_stem_keeps_the_resolution():
 def test_a_split_that_lacks_a_class_does_not_shift_the_others():
     images, args = script.Images(None, None, np.array(["cat", "ant"])), Namespace(classes=CLASSES, data="here")
     assert script.class_numbers(images, args).tolist() == [2, 0]
-    with pytest.raises(common.UserError, match=r"has not \(dog\)"):
+    with pytest.raises(common.UserError, match=r"lacks \(dog\)"):
         script.class_numbers(script.Images(None, None, np.array(["cat", "dog"])), args)
 
 

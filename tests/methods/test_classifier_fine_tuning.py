@@ -63,37 +63,29 @@ def test_without_a_network_it_says_which_file_to_put_where(file, shapes, tmp_pat
 
 
 @BOTH
-def test_the_stem_can_be_overruled(file, shapes, tmp_path):
+def test_another_stem_than_that_of_the_weights_is_refused(file, shapes, tmp_path):
     state = torchvision.models.squeezenet1_0().state_dict()
     torch.save(state, cached(tmp_path / "home", "squeezenet1_0"))
     flags = f"--data {shapes} {TINY} --model squeezenet1_0 --small-stem --lr 0"
-    assert "resampled from 7 to 3" in succeed(file, flags, tmp_path, prelude=HUB).stdout
-    stem = checkpoint(tmp_path / "run")["model"]["encoder.features.0.weight"]
-    assert stem.shape == (96, 3, 3, 3)
-    torch.testing.assert_close(stem.sum((2, 3)), state["features.0.weight"].sum((2, 3)))
+    refuse(file, flags, tmp_path, "does not fit", "--small-stem", prelude=HUB)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnasnet0_5", "googlenet", "efficientnet_v2_l"])
 def test_published_weights_get_the_pixels_that_they_expect(name, shapes, tmp_path):
-    options = {"transform_input": True, "aux_logits": False, "init_weights": True} if name == "googlenet" else {}
-    original = torchvision.models.get_model(name, **options)
-    published = torchvision.models.get_model_weights(name).DEFAULT.transforms()
-    pixels = torch.rand(4, 3, 32, 32)
-    inputs = torchvision.transforms.functional.normalize(pixels, published.mean, published.std)
-    for module in original.modules():
-        module.momentum = 1  # so that BatchNorm fits these inputs, and the features depend on them
-    original(inputs)
-    torch.save(original.state_dict(), cached(tmp_path / "home", name))
+    options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+    torch.save(torchvision.models.get_model(name, **options).state_dict(), cached(tmp_path / "home", name))
     flags = f"--data {shapes} --batch-size 4 --precision fp32 --steps 1 --image-size 32 --freeze"
     succeed(SCRIPT, f"{flags} --model {name} --pretrained --out first", tmp_path, prelude=HUB)
     succeed(SCRIPT, f"{flags} --init first/last.pt --out second", tmp_path)
-    last = [path for path, module in original.named_modules() if isinstance(module, nn.Linear)][-1]
-    original.set_submodule(last, nn.Identity())
-    expected = original.eval()(inputs)
+    pixels, seen = torch.rand(4, 3, 32, 32), []
     for out in ("first", "second"):
-        features = script.load_model(tmp_path / out / "last.pt").encoder(script.standardize(pixels))
-        assert (features - expected).norm() < 0.05 * expected.norm()
+        model = script.load_model(tmp_path / out / "last.pt")
+        stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+        stem.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        model(pixels)
+    expected = script.standardize(pixels) if name == "mnasnet0_5" else 2 * pixels - 1
+    torch.testing.assert_close(seen, [expected] * 2, atol=1e-5, rtol=0)
 
 
 def test_published_weights_bring_their_size(tmp_path, monkeypatch, group):

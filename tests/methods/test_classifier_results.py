@@ -55,7 +55,7 @@ def test_eval_writes_only_to_files_of_its_own(trained):
     for row, expected in zip(predictions(trained / "review"), predictions(trained / "run"), strict=True):
         assert expected.items() <= row.items()
     refuse(SCRIPT, f"{flags} --top 2", trained, "--top", "no effect")
-    refuse(SCRIPT, "--checkpoint run/last.pt --predict data --to x", trained, "--to", "--eval")
+    refuse(SCRIPT, "--checkpoint run/last.pt --predict data --to x", trained, "--to", "no effect")
 
 
 def test_the_ranks_share_predict_and_top_adds_the_likeliest(trained):

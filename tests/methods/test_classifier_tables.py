@@ -79,6 +79,7 @@ def test_folders_tell_files_of_one_name_apart(match):
         ('1.jpg,"cat\n2.jpg,dog', "cannot read"),
         ("1.jpg:cat", "commas, semicolons, tabs or spaces"),
         ("a.jpg,cat", "labels no image"),
+        ("1,cat,train\n2,dog,test\n3,cat,dev", "the split `dev`"),
         ("", "labels no image"),
         ("id,label\n1.jpg,", "fill in their labels"),
     ],
@@ -157,4 +158,4 @@ def test_a_patients_images_lie_on_one_side(group, tmp_path):
 
 
 def test_a_column_needs_a_table(tmp_path):
-    refuse(SCRIPT, "--label-column kind", tmp_path, "--label-column", "give --labels")
+    refuse(SCRIPT, "--label-column kind", tmp_path, "--label-column", "without --labels")

@@ -1,6 +1,7 @@
 """train_face.py: the heads and metrics against known answers, Partial FC against the plain head, lists and uses."""
 
 import math
+import re
 import shutil
 from argparse import Namespace
 
@@ -313,6 +314,25 @@ def test_train_verify_embed_and_score_other_lists(people, tmp_path):
     strangers = succeed(SCRIPT, f"--checkpoint run/last.pt --eval --data {people}/val", tmp_path)
     assert f"of {len(vectors)} images" in strangers.stdout  # all of them, and not the run's own lists
     refuse(SCRIPT, f"--checkpoint run/best.pt --verify {people}/val mirror.png", tmp_path, "two single images")
+
+
+def test_people_who_are_trained_on_are_never_scored(people, tmp_path):
+    for split in ("train", "val", "test"):
+        shutil.copytree(people / "train", tmp_path / "data" / split)
+    for person in ("p30", "p31"):
+        shutil.copytree(people / "val" / person, tmp_path / "data" / "test" / person)
+    job = succeed(SCRIPT, f"--data data {TINY} --steps 2", tmp_path)
+    held_out = {folder.name for folder in (people / "train").iterdir()} - set(
+        checkpoint(tmp_path / "run")["args"]["classes"]
+    )
+    images = {
+        split: sum(file.parent.name in {*held_out, "p30", "p31"} for file in tmp_path.glob(f"data/{split}/*/*"))
+        for split in ("val", "test")
+    }
+    assert len(held_out) >= 2 and "also trained on" not in job.stderr
+    for split, count in images.items():
+        assert re.search(rf"{split}: \d+ pairs of {count} images", job.stdout)
+    assert succeed(SCRIPT, "--checkpoint run/last.pt --eval", tmp_path).json_lines() == rows(tmp_path / "run", "test")
 
 
 def test_a_bare_folder_and_its_list_hold_out_the_same_whole_people(people, tmp_path):

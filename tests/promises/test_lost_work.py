@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -181,14 +182,14 @@ common.RunFolder.log_train = spoil
 
 
 @vqvae_first
-def test_a_bad_image_midway_costs_no_finished_step(case, shapes, tmp_path):
-    shutil.copytree(shapes, tmp_path / "copy")
+def test_a_bad_image_midway_costs_no_finished_step(case, tmp_path):
+    shutil.copytree(case.data, tmp_path / "copy")
     script, flags = streaming_fork(case, tmp_path), f"{case.flags} --data copy"
     job = refuse(script, flags, tmp_path, "cannot read copy/train", processes=2, prelude=SPOIL_AT_STEP_9)
     assert 9 <= stopped_at(tmp_path / "run") < 25 and "--check-data" in job.stderr
     job = refuse(script, f"{flags} --check-data", tmp_path, "ant/003.png", processes=2)
     assert "bee/004.png" in job.stderr and "cat/005.png" in job.stderr
-    shutil.copytree(shapes, tmp_path / "copy", dirs_exist_ok=True)
+    shutil.copytree(case.data, tmp_path / "copy", dirs_exist_ok=True)
     succeed(script, flags, tmp_path, processes=2)
     assert_same_run(tmp_path / "run", case.unbroken)
 
@@ -242,12 +243,31 @@ def test_flags_that_would_be_ignored_are_refused(case, tmp_path):
         (f"{case.flags} --init=", "--init", "empty"),
         (f"{case.flags} --to x", "--to"),
         (f"{trained} --eval --fresh", "--fresh"),
+        (f"{case.flags} --download", "--download", "no effect"),
         (f"{trained} --eval --lr 5", "--lr", "no effect on --eval"),
         (f"{trained} --eval --steps 5", "--steps", "no effect"),
     ]:
         refuse(case.script, flags, tmp_path, *words)
     assert not os.listdir(tmp_path)
     assert succeed(case.script, f"{case.flags} --out {case.unbroken} --eval", tmp_path).json_lines()  # the run's own
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vqvae --swa-lr 0.1",
+        "classifier --model resnet18 --width 8",
+        "classifier --small-stem",
+        "byol --model resnet18 --width 8",
+        "lifelong_vae --ewc 3",
+        "lifelong_vae --method ewc --consistency 2",
+        "saccade --model proxy --fixations 2",
+        "mac --per-pass 4",
+    ],
+)
+def test_a_flag_that_another_leaves_idle_is_refused(command, tmp_path):
+    script, *flags = command.split()
+    refuse(f"train_{script}.py", " ".join(flags), tmp_path, re.findall(r"--\S+", command)[-1], "no effect")
 
 
 def test_flags_may_come_from_a_file(tmp_path):

@@ -214,6 +214,9 @@ def test_evaluation_does_not_depend_on_the_processes(case, shapes, tmp_path):
     assert_close_rows(by_folder, rows(case.unbroken, "test")[0])
     shutil.copytree(shapes / "train", tmp_path / "few" / "train")
     write_classes(tmp_path / "few" / "test", few)  # so the last rank gets none
+    if case.script in COUNTS:
+        for person in list(tmp_path.glob("few/test/*")):
+            person.rename(person.with_name(f"{person.name}-test"))
     one, many = (succeed(case.script, f"{flags} --data few", tmp_path, processes=n).json_lines() for n in (1, few + 1))
     assert one[-1]["count"] == 2
     assert_close_rows(one[-1], many[-1])
@@ -223,7 +226,7 @@ def test_evaluation_does_not_depend_on_the_processes(case, shapes, tmp_path):
 @vqvae_first
 def test_data_with_only_a_test_split_is_scored_or_refused_with_the_cause(case, shapes, tmp_path):
     flags = f"--checkpoint {case.unbroken / 'last.pt'} --eval --data"
-    shutil.copytree(shapes / "test", tmp_path / "labelled" / "test")
+    shutil.copytree(case.data / "test", tmp_path / "labelled" / "test")
     row = succeed(case.script, f"{flags} labelled", tmp_path).json_lines()[-1]
     expected = rows(case.unbroken, "test")[0]
     assert row["count"] == expected["count"]
@@ -453,15 +456,14 @@ def test_unfit_checkpoints_are_refused_by_name(case, tmp_path):
 
 
 @vqvae_first
-def test_checkpoint_and_data_can_move(case, shapes, tmp_path):
+def test_checkpoint_and_data_can_move(case, tmp_path):
     shutil.copy(case.unbroken / "step_0000100.pt", tmp_path / "moved.pt")
-    shutil.copytree(shapes, tmp_path / "new place")
+    shutil.copytree(case.data, tmp_path / "new place")
     job = succeed(
         case.script, "--checkpoint moved.pt --data 'new place' --precision fp32 --out run", tmp_path, processes=2
     )
-    of_the_case = ("also trained on", "worse than the input")  # true of these faces, and of so small a VQ-VAE
     warnings = [line for line in job.stderr.splitlines() if "warning" in line]
-    assert [line for line in warnings if not any(words in line for words in of_the_case)] == []
+    assert [line for line in warnings if "worse than the input" not in line] == []  # true of so small a VQ-VAE
     assert_same_weights(tmp_path / "run", case.unbroken)
 
 

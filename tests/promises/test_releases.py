@@ -32,10 +32,13 @@ def release(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_every_flag_remains(script, release):
+def test_every_flag_remains_or_is_in_the_changelog(script, release):
     with mock.patch("common.settle", lambda parser, *_: parser), mock.patch("common.Run", create=True):
         before, after = (runpy.run_path(str(root / script))["parse_args"]([]) for root in (release, ROOT))
     for flag, old in before._option_string_actions.items():
+        if flag not in after._option_string_actions:
+            assert f"`{flag}`" in (ROOT / "docs" / "changelog.md").read_text(), f"{flag} is gone without a word"
+            continue
         new = after._option_string_actions[flag]
         assert (new.dest, new.nargs) == (old.dest, old.nargs), flag
         assert new.choices is None or set(old.choices) <= set(new.choices), flag

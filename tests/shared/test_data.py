@@ -23,7 +23,7 @@ COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], 2)
 
 def open_data(data, **settings):
     defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
-    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False}
+    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False, "given": {}}
     return script.open_data(Namespace(**defaults | settings), torch.device("cpu"))
 
 

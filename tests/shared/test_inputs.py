@@ -27,7 +27,7 @@ RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
 def settings(data, **changes):
     defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
-    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False}
+    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False, "given": {}}
     return Namespace(**defaults | changes)
 
 

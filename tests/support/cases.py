@@ -66,14 +66,19 @@ def references():
 
 @pytest.fixture
 def case(request, references, shapes, tmp_path_factory):
-    """A script, its flags, and the folder `unbroken` of a finished run on two processes, which tests only read."""
+    """A script, its data and flags, and the folder `unbroken` of a finished run on two ranks, which tests only read."""
     script = request.param
     if script not in references:
-        flags = f"--data {shapes} --batch-size 10 --precision fp32 --steps {STEPS} {TINY.get(script, '')}"
+        data = shapes
+        if script in COUNTS:  # which scores only people whom it was not trained on
+            data = shutil.copytree(shapes, tmp_path_factory.mktemp("people") / "data")
+            for person in [*data.glob("val/*"), *data.glob("test/*")]:
+                person.rename(person.with_name(f"{person.name}-{person.parent.name}"))
+        flags = f"--data {data} --batch-size 10 --precision fp32 --steps {STEPS} {TINY.get(script, '')}"
         flags += " --log-every 1 --eval-every 40 --save-every 25 --out run"
         folder = tmp_path_factory.mktemp("unbroken")
         succeed(script, flags + " --keep-every 50", folder, processes=2)
-        references[script] = SimpleNamespace(script=script, flags=flags, unbroken=folder / "run")
+        references[script] = SimpleNamespace(script=script, data=data, flags=flags, unbroken=folder / "run")
     return references[script]
 
 
