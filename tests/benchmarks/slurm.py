@@ -35,7 +35,10 @@ MpiDefault=none
 ReturnToService=2
 SchedulerParameters=sched_interval=2
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
-PartitionName=drill Nodes=ALL Default=YES
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=drill Nodes=ALL Default=YES GraceTime=60
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
@@ -117,6 +120,18 @@ def test_a_time_limit_and_a_crash(case, cluster, tmp_path):
     wait_until(lambda: job("JobState") == "COMPLETED", tmp_path)
     assert job("Restarts") == "2" and len((tmp_path / "crashes-1").read_text().splitlines()) == 1
     assert_same_run(out, case.unbroken)
+
+
+def test_a_preemption_is_no_crash(case, cluster, tmp_path):
+    (tmp_path / "slow").touch()
+    submit(case, tmp_path, case.flags)
+    wait_until(lambda: len(rows(tmp_path / "run")) > 2, tmp_path)
+    subprocess.run(["sbatch", "--partition=urgent", "--cpus-per-task=2", "--wrap=true"], cwd=tmp_path, check=True)
+    wait_until(lambda: job("Restarts") == "1", tmp_path)
+    (tmp_path / "slow").unlink()
+    wait_until(lambda: job("JobState") == "COMPLETED", tmp_path)
+    assert "stopped and saved" in (tmp_path / "slurm-1.out").read_text() and not (tmp_path / "crashes-1").exists()
+    assert_same_run(tmp_path / "run", case.unbroken)
 
 
 def test_a_job_that_always_fails_gives_up(case, cluster, tmp_path):
