@@ -1004,7 +1004,7 @@ def refuse_doubtful_classes(train: "Images", classes: list[str]) -> None:
     inner = sorted(parts for parts in folders if len(parts) == 2 and parts[0] in classes)
     if len({name for _, name in inner}) == len(folders) > len(classes):  # no image is loose, and no name comes twice
         problem = f"the classes may be folders such as {inner[0][0]}, or those in them, such as {'/'.join(inner[0])}"
-        raise UserError(f"{problem}: put the images straight into a folder for each class")
+        raise UserError(f"{problem}: give each class one flat folder, or give the classifier a --labels table")
 
 
 def check_classes(data: "Splits", args: Namespace) -> None:
@@ -1051,13 +1051,18 @@ def read_tables(file: Path) -> list[list[str]]:
     """A table's rows. Those of val.csv and test.csv join those of a train.csv like them, with their split added."""
     rows = read_table(file)
     found = named_splits(other.stem for other in file.parent.glob(f"*{file.suffix}"))
-    if found.get("train") != file.stem or len(found) < 2 or not rows:
+    if found.get("train") != file.stem or not rows:
         return rows
     joined = []
     for split, stem in found.items():
         own = read_table(file.with_stem(stem))
-        joined += [[*row, split] for row in own if len(row) == len(rows[0]) and (split == "train" or row != rows[0])]
-    return joined
+        if split != "train" and own[:1] == rows[:1]:
+            del own[0]  # the same headings
+        elif split != "train" and own and (len(own[0]) != len(rows[0]) or own[0][0] == rows[0][0]):
+            common.remark(f"passed over {file.with_stem(stem)}, which has other columns")
+            continue
+        joined += [[*row, split] for row in own]
+    return joined if len(joined) > len(rows) else rows
 
 
 def file_finder(files: list[str]) -> Callable[[str], list[str]]:
@@ -1108,13 +1113,18 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
     filled = [column for column in values if values[column] and column != file_column]
 
     headings = max(rows[:10], key=lambda row: sum(map(bool, row)))  # not a title
-    splits = [column for column in filled if len(named_splits(values[column])) > 1]
-    groups = [column for column in filled if re.fullmatch(GROUP_HEADING, headings[column].lower())]
-    groups.sort(key=lambda column: len(values[column]))  # a patient may have several lesions
+    titled = [column for column in filled if headings[column].lower() in ("split", "set", "subset", "partition")]
+    splits = [column for column in filled if len(named_splits(values[column])) + (column in titled) > 1]
+    if args.old_rules:
+        splits = []
     others = [column for column in filled if column not in splits]
     if not others:
         raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
     label_of = label_reader(rows, headings, {column: values[column] for column in others}, known, args)
+    labels = set(map(label_of, matched)) - {""}
+    groups = [column for column in filled if re.fullmatch(GROUP_HEADING, headings[column].lower())]
+    groups = [column for column in groups if values[column] != labels]
+    groups.sort(key=lambda column: len(values[column]))  # a patient may have several lesions
 
     found: dict[str, tuple[str, str, str]] = {}
     for row in filter(label_of, matched):
@@ -1122,15 +1132,14 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
         if alike:
             remedy = "name the folder in the table, or give --data the one folder that it is about"
             raise UserError(f"{row[file_column]} in {args.labels} may be {file} or {alike[0]}: {remedy}")
-        split = re.search(SPLIT_LIKE, row[splits[0]].lower() if splits else "train")
+        split = re.search(f"(?<![a-z]){SPLIT_LIKE}", row[splits[0]].lower() if splits else "train")
         if not split:
             raise UserError(f"{args.labels} has {file} in the split `{row[splits[0]]}`: call it train, val or test")
         group = row[groups[0]] if groups else ""
         entry = label_of(row), split[1], group or file
         if found.setdefault(file, entry) != entry:
             raise UserError(f"{args.labels} has {file} as both {found[file]} and {entry}: keep one of the rows")
-    labels = {label for label, _, _ in found.values()}
-    start = next((index for index, row in enumerate(rows) if label_of(row) in labels), 0)  # past any header
+    start = next(index for index, row in enumerate(rows) if row == matched[0] or label_of(row) in labels)  # no header
     lost = len(rows) - start - len(matched)
     common.remark(f"{args.labels}: labels for {len(found):,} images; {lost:,} rows without a file")
     return found
@@ -1138,14 +1147,15 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
 
 def label_reader(rows: list, headings: list[str], values: dict[int, set], known: set[str], args: Namespace) -> Callable:
     """A function that gives a row's label. `values` has the cells of each column that may hold labels."""
-    ones = {"1", "1.0"}
-    is_one_hot = len(values) > 1 and set().union(*values.values()) <= ones | {"0", "0.0"}
-    if is_one_hot and not args.label_column and all(headings[column] not in values[column] for column in values):
 
-        def marked_heading(row: list[str]) -> str:
-            marked = [headings[column] for column in values if row[column] in ones]
-            return marked[0] if len(marked) == 1 else ""
+    def marked_heading(row: list[str]) -> str:
+        marked = [headings[column] for column in values if row[column] in ("1", "1.0")]
+        return marked[0] if len(marked) == 1 else ""
 
+    is_binary = len(values) > 1 and set().union(*values.values()) <= {"0", "0.0", "1", "1.0"}
+    has_headings = all(headings[column] not in values[column] for column in values)
+    is_one_hot = sum(map(bool, map(marked_heading, rows))) > 0.8 * (len(rows) - 2)  # independent columns have fewer
+    if is_binary and has_headings and is_one_hot and not args.label_column:
         return marked_heading
     familiar = [column for column in values if values[column] <= known]
     column = choose_column(rows, familiar or list(values), args.label_column, "--label-column")
@@ -1175,7 +1185,7 @@ def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
         common.remark(f"{images.source}: {(~has_label).sum():,} files without a row or a label are left out")
         labelled = replace(images, labels=labels, groups=groups)
         splits[split] = labelled.subset(has_label)
-        if split == "train" and "train" in sides and not args.old_rules:  # a split's folder overrules its rows
+        if split == "train" and "train" in sides:  # a split's folder overrules its rows
             for side in [side for side in SPLIT_NAMES if side in sides and (side == "train" or side not in folders)]:
                 splits[side] = labelled.subset(sides == side)
     return splits
@@ -1292,15 +1302,15 @@ class Images(Dataset):
         columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
         return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
 
-    def digest(self, index: int) -> int:
-        """Alike for copies. Of a large image only its size and 16 KiB from the middle count, to read little."""
+    def digest(self, index: int, most: int) -> int:
+        """Alike for copies: a hash of an image's size, and of up to `most` bytes from its middle."""
         key = self.keys[index]
         if isinstance(self.source, Path):
             size = (self.source / key).stat().st_size
-            middle = np.fromfile(self.source / key, np.uint8, 2**14, offset=max(size // 2 - 2**13, 0))
+            middle = np.fromfile(self.source / key, np.uint8, min(most, size), offset=max(size - most, 0) // 2)
         else:
             size = self.source[key].size
-            middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
+            middle = self.source[key].ravel()[max(size - most, 0) // 2 :][:most]
         hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
         return int(hashed.hexdigest(), 16) + size
 
@@ -1423,7 +1433,6 @@ def list_images(folder: Path) -> Images:
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
     labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
-    labels = [unicodedata.normalize("NFC", label) for label in labels]  # a Mac spells accents in another way
     checksum = common.hash32(sorted(sizes.items()))
     marks = np.array([sizes[name] for name in names])
     return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
@@ -1459,8 +1468,12 @@ def list_splits(folder: Path, old_rules: bool) -> Splits:
     if found and others:
         common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
     splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if "train" in splits and not old_rules:
+    if old_rules:
+        return splits
+    if "train" in splits:
         check_layout(splits["train"])
+    for images in splits.values():  # a Mac spells accents in another way
+        images.labels = np.array([unicodedata.normalize("NFC", label) for label in np.asarray(images.labels)], object)
     return splits
 
 
@@ -1625,8 +1638,13 @@ def first_alike(values: np.ndarray) -> np.ndarray:
 
 def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
     """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
-    own = torch.tensor([images.digest(index) for index in range(RANK, len(images), WORLD)], dtype=torch.long)
-    leaders = first_alike(common.gather(own, len(images)).numpy())  # each image goes where its leader does
+    leaders = np.arange(len(images))  # each image goes where its leader does
+    suspects = leaders.copy()
+    for most in (2**14, 2**40):  # only those that are alike in a part are read whole
+        own = torch.tensor([images.digest(index, most) for index in suspects[RANK::WORLD]], dtype=torch.long)
+        firsts = first_alike(common.gather(own, len(suspects)).numpy())
+        leaders[suspects] = suspects[firsts]
+        suspects = suspects[np.bincount(firsts)[firsts] > 1]
     if images.groups is not None:
         leaders = first_alike(images.groups)[leaders]
     is_val = is_val[leaders]
@@ -1657,14 +1675,25 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
     """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
     if "train" not in splits:
         return splits
-    signs = [os.path.abspath(args.data), splits["train"].checksum]  # either may change while the data stays the run's
+    place = os.path.abspath(args.data)
+    checksum = splits["train"].checksum
     if not args.eval:
-        args.trained_on = signs
-    elif len(splits) == 1 and "trained_on" in args and not set(signs) & set(args.trained_on):
-        return {"all": splits["train"]}
+        args.trained_on = [place, checksum]
+    elif len(splits) == 1 and "trained_on" in args:
+        is_own = place in args.trained_on or checksum in args.trained_on  # it may have changed, or moved
+        if not is_own or "labels" in args.given:  # another table picks other images
+            return {"all": splits["train"]}
     if "val" in splits or not args.val_fraction:
         return splits
     return hold_out(splits.pop("train"), args) | splits
+
+
+def refuse_trained_val(splits: Splits, args: Namespace) -> None:
+    """--eval cuts val again, which after a change of the data or of --val-fraction may take in trained images."""
+    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
+        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", torch.arange(0))
+        if torch.isin(identities(splits)["val"], trained).any():
+            raise UserError("val now holds images that were trained on: undo the change, or give other --data")
 
 
 def has_colour(images: Images) -> bool:
@@ -1761,6 +1790,7 @@ def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_siz
     common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
     say_labels(splits[first])
     prepare(splits, args, device)
+    refuse_trained_val(splits, args)
     if not args.eval:
         for split in others:
             warn_of_copies(splits[first], splits[split], split)

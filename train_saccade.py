@@ -774,7 +774,7 @@ def refuse_doubtful_classes(train: "Images", classes: list[str]) -> None:
     inner = sorted(parts for parts in folders if len(parts) == 2 and parts[0] in classes)
     if len({name for _, name in inner}) == len(folders) > len(classes):  # no image is loose, and no name comes twice
         problem = f"the classes may be folders such as {inner[0][0]}, or those in them, such as {'/'.join(inner[0])}"
-        raise UserError(f"{problem}: put the images straight into a folder for each class")
+        raise UserError(f"{problem}: give each class one flat folder, or give the classifier a --labels table")
 
 
 def check_classes(data: "Splits", args: Namespace) -> None:
@@ -913,15 +913,15 @@ class Images(Dataset):
         columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
         return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
 
-    def digest(self, index: int) -> int:
-        """Alike for copies. Of a large image only its size and 16 KiB from the middle count, to read little."""
+    def digest(self, index: int, most: int) -> int:
+        """Alike for copies: a hash of an image's size, and of up to `most` bytes from its middle."""
         key = self.keys[index]
         if isinstance(self.source, Path):
             size = (self.source / key).stat().st_size
-            middle = np.fromfile(self.source / key, np.uint8, 2**14, offset=max(size // 2 - 2**13, 0))
+            middle = np.fromfile(self.source / key, np.uint8, min(most, size), offset=max(size - most, 0) // 2)
         else:
             size = self.source[key].size
-            middle = self.source[key].ravel()[max(size // 2 - 2**13, 0) :][: 2**14]
+            middle = self.source[key].ravel()[max(size - most, 0) // 2 :][:most]
         hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
         return int(hashed.hexdigest(), 16) + size
 
@@ -1044,7 +1044,6 @@ def list_images(folder: Path) -> Images:
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
     labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
-    labels = [unicodedata.normalize("NFC", label) for label in labels]  # a Mac spells accents in another way
     checksum = common.hash32(sorted(sizes.items()))
     marks = np.array([sizes[name] for name in names])
     return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
@@ -1080,8 +1079,12 @@ def list_splits(folder: Path, old_rules: bool) -> Splits:
     if found and others:
         common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
     splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if "train" in splits and not old_rules:
+    if old_rules:
+        return splits
+    if "train" in splits:
         check_layout(splits["train"])
+    for images in splits.values():  # a Mac spells accents in another way
+        images.labels = np.array([unicodedata.normalize("NFC", label) for label in np.asarray(images.labels)], object)
     return splits
 
 
@@ -1246,8 +1249,13 @@ def first_alike(values: np.ndarray) -> np.ndarray:
 
 def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
     """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
-    own = torch.tensor([images.digest(index) for index in range(RANK, len(images), WORLD)], dtype=torch.long)
-    leaders = first_alike(common.gather(own, len(images)).numpy())  # each image goes where its leader does
+    leaders = np.arange(len(images))  # each image goes where its leader does
+    suspects = leaders.copy()
+    for most in (2**14, 2**40):  # only those that are alike in a part are read whole
+        own = torch.tensor([images.digest(index, most) for index in suspects[RANK::WORLD]], dtype=torch.long)
+        firsts = first_alike(common.gather(own, len(suspects)).numpy())
+        leaders[suspects] = suspects[firsts]
+        suspects = suspects[np.bincount(firsts)[firsts] > 1]
     if images.groups is not None:
         leaders = first_alike(images.groups)[leaders]
     is_val = is_val[leaders]
@@ -1278,14 +1286,25 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
     """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
     if "train" not in splits:
         return splits
-    signs = [os.path.abspath(args.data), splits["train"].checksum]  # either may change while the data stays the run's
+    place = os.path.abspath(args.data)
+    checksum = splits["train"].checksum
     if not args.eval:
-        args.trained_on = signs
-    elif len(splits) == 1 and "trained_on" in args and not set(signs) & set(args.trained_on):
-        return {"all": splits["train"]}
+        args.trained_on = [place, checksum]
+    elif len(splits) == 1 and "trained_on" in args:
+        is_own = place in args.trained_on or checksum in args.trained_on  # it may have changed, or moved
+        if not is_own or "labels" in args.given:  # another table picks other images
+            return {"all": splits["train"]}
     if "val" in splits or not args.val_fraction:
         return splits
     return hold_out(splits.pop("train"), args) | splits
+
+
+def refuse_trained_val(splits: Splits, args: Namespace) -> None:
+    """--eval cuts val again, which after a change of the data or of --val-fraction may take in trained images."""
+    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
+        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", torch.arange(0))
+        if torch.isin(identities(splits)["val"], trained).any():
+            raise UserError("val now holds images that were trained on: undo the change, or give other --data")
 
 
 def has_colour(images: Images) -> bool:
@@ -1382,6 +1401,7 @@ def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_siz
     common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
     say_labels(splits[first])
     prepare(splits, args, device)
+    refuse_trained_val(splits, args)
     if not args.eval:
         for split in others:
             warn_of_copies(splits[first], splits[split], split)

@@ -231,10 +231,9 @@ def test_patience_stops_with_the_best_weights(shapes, tmp_path):
     torch.testing.assert_close(last["model"], best["model"], atol=0, rtol=0)
 
 
-def test_patience_warns_only_if_it_cannot_stop_the_run(shapes, tmp_path):
-    for every, warns in [(1, False), (2, True), (0, True)]:
-        job = succeed(SCRIPT, f"--data {shapes} {TINY} --steps 3 --eval-every {every} --patience 1 --fresh", tmp_path)
-        assert ("too few evaluations" in job.stderr) == warns
+def test_patience_gets_enough_evaluations_by_default(shapes, tmp_path):
+    succeed(SCRIPT, f"--data {shapes} {TINY} --steps 40 --patience 50", tmp_path)
+    assert len(rows(tmp_path / "run", "val")) == 20
 
 
 def test_what_accumulation_and_patience_refuse(shapes, tmp_path):
@@ -273,7 +272,9 @@ def test_init_from_a_classifier_starts_the_target_there_too(shapes, tmp_path):
 def test_a_stock_resnet_keeps_its_stem_on_small_images(shapes, tmp_path):
     torch.save(weights := torchvision.models.resnet18().state_dict(), tmp_path / "stock.pt")
     succeed(
-        SCRIPT, f"--data {shapes} {TINY} --model resnet18 --optimizer lars --steps 1 --lr 0 --init stock.pt", tmp_path
+        SCRIPT,
+        f"--data {shapes} {TINY.removeprefix('--width 4')} --model resnet18 --optimizer lars --steps 1 --lr 0 --init stock.pt",
+        tmp_path,
     )
     assert torch.equal(checkpoint(tmp_path / "run")["model"]["encoder.conv1.weight"], weights["conv1.weight"])
 

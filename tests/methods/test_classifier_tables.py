@@ -80,6 +80,8 @@ def test_folders_tell_files_of_one_name_apart(match):
         ("1.jpg:cat", "commas, semicolons, tabs or spaces"),
         ("a.jpg,cat", "labels no image"),
         ("1,cat,train\n2,dog,test\n3,cat,dev", "the split `dev`"),
+        ("file,label,split\n1,cat,trainval\n2,dog,test", "the split `trainval`"),
+        ("file,malignant,male\n1,0,0\n2,0,1\n3,1,0\n4,1,1\n5,1,1", "--label-column"),
         ("", "labels no image"),
         ("id,label\n1.jpg,", "fill in their labels"),
     ],
@@ -92,7 +94,8 @@ def test_bad_tables(match, text, cause):
 def test_further_forms_of_table(match):
     expected = {FILES[1]: "cat", FILES[2]: "dog"}
     assert match("1.jpg cat\ntrain/2.jpg  dog") == expected
-    assert match("image,cat,dog,eel\n1,1.0,0.0,0.0\n2,0.0,1.0,0.0\n3,1.0,0.0,1.0\n4,0.0,0.0,0.0") == expected
+    assert match("image,cat,dog,eel\n1,1.0,0.0,0.0\n2,0.0,1.0,0.0\n3,1.0,0.0,1.0") == expected
+    assert match("file,label,split\n1,cat,train\n2,dog,dev", old_rules=True, label_column="label") == expected
     assert match("caf\u00e9.jpg,the\u0301", ["/data/cafe\u0301.jpg"]) == {"/data/cafe\u0301.jpg": "th\u00e9"}
 
 
@@ -147,6 +150,17 @@ def test_a_column_or_a_table_for_each_split(group, tmp_path):
     for split, numbers in expected.items():
         (tmp_path / f"{split}.csv").write_text("\n".join(["file\tlabel", *(lines[number] for number in numbers)]))
     assert open_table(tmp_path, "train.csv") == expected
+    (tmp_path / "test.csv").write_text("file\twidth\n1_29.png\t16")
+    assert open_table(tmp_path, "train.csv") == {split: expected[split] for split in ("train", "val")}
+
+
+def test_another_table_of_the_same_folder_is_scored_whole(tmp_path):
+    lines = write_loose(tmp_path / "images", 60, 1)
+    (tmp_path / "a.csv").write_text("\n".join(["file\tlesion", *lines[:40]]))  # a label, though named like a group
+    (tmp_path / "b.csv").write_text("\n".join(lines[40:]))
+    succeed(SCRIPT, f"--data images --labels a.csv {TINY} --steps 2", tmp_path)
+    (row,) = succeed(SCRIPT, "--checkpoint run/best.pt --eval --labels b.csv", tmp_path).json_lines()
+    assert (row["split"], row["count"]) == ("all", 20)
 
 
 def test_a_patients_images_lie_on_one_side(group, tmp_path):

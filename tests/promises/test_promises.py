@@ -252,6 +252,7 @@ def test_other_data_is_scored_whole_and_the_runs_own_never(case, shapes, tmp_pat
     )
     assert (own["split"], own["count"]) == ("val", rows(tmp_path / "run", "val")[-1]["count"])
     assert (other["split"], other["count"]) == ("all", 11)
+    refuse(case.script, f"{flags} moved --val-fraction 0.6", tmp_path, "were trained on")
 
 
 @every_script

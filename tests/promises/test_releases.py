@@ -95,7 +95,7 @@ def test_a_stored_run_keeps_its_crop_and_its_val(release, tmp_path):
     pixels, labels = class_images(30, 0, size=24)
     for copy in range(2):  # which today would lie on one side
         for index, label in enumerate(labels):
-            write_image(tmp_path / "data" / str(label) / f"{index}-{copy}.png", pixels[index, :8])
+            write_image(tmp_path / "data" / f"e\u0301{label}" / f"{index}-{copy}.png", pixels[index, :8])
     succeed(release / script, "--data data --image-size 8 --val-fraction 0.3 --steps 3 --out run", tmp_path)
     (expected,) = rows(tmp_path / "run", "val")
     (row,) = succeed(script, "--checkpoint run/last.pt --eval", tmp_path).json_lines()

@@ -196,6 +196,13 @@ def test_copies_lie_on_one_side_and_every_class_is_trained_on(form, tmp_path):
     assert set(map(int, data["train"].labels)) == set(labels)
 
 
+def test_images_that_are_alike_only_in_the_middle_are_no_copies(tmp_path):
+    pages = np.zeros((60, 256, 256), np.uint8)
+    pages[:, 0, 0] = np.arange(60) + 100
+    np.save(tmp_path / "a.npy", pages)
+    assert sizes(open_data(tmp_path / "a.npy", val_fraction=0.1, image_size=4)) == {"train": 54, "val": 6}
+
+
 def test_no_file_changes_sides_whatever_is_added_or_removed(tmp_path):
     draw, sides = random.Random(0), {}
     files = [f"{n % 2}/{n}.png" for n in range(300)]
