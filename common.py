@@ -538,7 +538,7 @@ def _why_unreadable(file: str, start: bytes, error: Exception) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, so the weights were never fetched: run git lfs pull"
     if file.endswith(".safetensors") and not isinstance(error, ValueError) and "Safetensor" not in repr(error):
-        return "needs the safetensors package and a torch that uses it: pip install -U safetensors torch"
+        return "needs the safetensors package and torch 2.13: pip install -U safetensors torch"
     code = re.search(r"GLOBAL (\S+)|(TorchScript)", str(error))
     if code:
         found = code[1] or code[2]

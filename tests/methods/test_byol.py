@@ -271,11 +271,8 @@ def test_init_from_a_classifier_starts_the_target_there_too(shapes, tmp_path):
 
 def test_a_stock_resnet_keeps_its_stem_on_small_images(shapes, tmp_path):
     torch.save(weights := torchvision.models.resnet18().state_dict(), tmp_path / "stock.pt")
-    succeed(
-        SCRIPT,
-        f"--data {shapes} {TINY.removeprefix('--width 4')} --model resnet18 --optimizer lars --steps 1 --lr 0 --init stock.pt",
-        tmp_path,
-    )
+    flags = f"--data {shapes} {TINY.removeprefix('--width 4')} --model resnet18 --optimizer lars"
+    succeed(SCRIPT, f"{flags} --steps 1 --lr 0 --init stock.pt", tmp_path)
     assert torch.equal(checkpoint(tmp_path / "run")["model"]["encoder.conv1.weight"], weights["conv1.weight"])
 
 
