@@ -94,7 +94,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "--fine-tune",
         action=BooleanOptionalAction,
         help=f"fit the head first, keep BatchNorm's statistics, and default to {FINE_EPOCHS} epochs at a gentle --lr; "
-        "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr and --optimizer",
+        "None: for a torchvision model past 64 pixels, with --pretrained, or --init without --lr",
     )
     add("--freeze", action="store_true", help="train the head alone: a linear probe")
     add("--model", help="small, tiny, or a torchvision name; None: --init's, resnet18 if --pretrained, else small")
@@ -187,7 +187,7 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Splits", di
     count = len(data["train"])
     side = max(image_shape(args)[1:])
     if args.fine_tune is None:  # chosen for a trained torchvision model on photographs, unless the user has a recipe
-        own_recipe = args.init and (args.lr is not None or args.optimizer)  # which may need BatchNorm to be stable
+        own_recipe = args.init and args.lr is not None  # which may need BatchNorm to be stable
         args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
     args.optimizer = args.optimizer or ("adamw" if trained else "muon")
     lr, weight_decay = RECIPES[args.optimizer]

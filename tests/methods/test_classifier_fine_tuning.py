@@ -131,7 +131,7 @@ def test_the_defaults_suit_fine_tuning(weights, shapes, tmp_path, group):
         plain = settings(flags)
         assert (plain.fine_tune, plain.lr, plain.steps) == (False, 1e-3, 111)
     for optimizer in ("sgd", "muon"):
-        assert 0 < settings(f"--image-size 72 --fine-tune --optimizer {optimizer}").lr <= 1e-3
+        assert 0 < settings(f"--image-size 72 --optimizer {optimizer}").lr <= 1e-3
     torch.save({name: 10 * value for name, value in weights.items()}, tmp_path / "weights.pt")
     assert settings("--image-size 72").lr == pytest.approx(10 * tuned.lr)
 
