@@ -734,7 +734,7 @@ class RunFolder:
         self.args = args
         self.best = best
         self.folder = Path(args.out)
-        self.settings = _plain(vars(args))
+        self.settings = _plain({key: value for key, value in vars(args).items() if key not in ("given", "source")})
         self.step = 0
         self.means = Means()  # of the steps since the last train row
         self.code = {file.name: file.read_bytes() for file in (Path(args.source), Path(__file__))}

@@ -18,6 +18,7 @@ from support.cases import (
     NO_BEST,
     ON_FOUR,
     STEPS,
+    TIERED,
     TINY,
     assert_close_rows,
     assert_same_run,
@@ -240,10 +241,8 @@ def test_data_with_only_a_test_split_is_scored_or_refused_with_the_cause(case, s
     assert job.json_lines() if job.codes == [0] else "error:" in job.stderr
 
 
-@vqvae_first
+@pytest.mark.parametrize("case", [each for each in TIERED if each.values[0] not in COUNTS], indirect=True)
 def test_other_data_is_scored_whole_and_the_runs_own_never(case, shapes, tmp_path):
-    if case.script in COUNTS:
-        pytest.skip("it scores pairs of the people whom it was not trained on")
     succeed(case.script, f"{case.flags} --steps 3 --data {shapes}/train --val-fraction 0.3", tmp_path)
     shutil.copytree(shapes / "train", tmp_path / "moved")
     flags = "--checkpoint run/last.pt --eval --data"

@@ -54,9 +54,8 @@ for script in FORKS:
 
 every_script = pytest.mark.parametrize("case", SCRIPTS, indirect=True)
 QUICK = ["train_vqvae.py", *FORKS]
-vqvae_first = pytest.mark.parametrize(
-    "case", [pytest.param(s, marks=() if s in QUICK else pytest.mark.slow) for s in SCRIPTS], indirect=True
-)
+TIERED = [pytest.param(script, marks=() if script in QUICK else pytest.mark.slow) for script in SCRIPTS]
+vqvae_first = pytest.mark.parametrize("case", TIERED, indirect=True)
 
 
 @pytest.fixture(scope="session")
