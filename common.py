@@ -1,4 +1,4 @@
-"""What the scripts share: process setup, metric averaging and logging, and the run folder with its checkpoints."""
+"""What the scripts share, in three parts: processes, metrics, and checkpoints with their run folder."""
 
 import ast
 import contextlib
@@ -7,26 +7,27 @@ import errno
 import fcntl
 import functools
 import hashlib
-import io
 import itertools
 import json
 import math
 import mmap
 import multiprocessing
+import operator
 import os
+import random
 import re
 import resource
 import shlex
 import shutil
 import signal
-import socket
 import sys
+import textwrap
 import threading
 import time
 import zipfile
 import zlib
-from argparse import ArgumentParser, Namespace
-from collections import defaultdict
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from importlib.metadata import version
@@ -34,128 +35,99 @@ from multiprocessing.context import ForkContext
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils.data import get_worker_info
 from torch.utils.tensorboard import SummaryWriter
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 FORMAT = 1  # of checkpoints
 RANK = int(os.getenv("RANK", 0))
 WORLD = int(os.getenv("WORLD_SIZE", 1))
+LOCAL_WORLD = int(os.getenv("LOCAL_WORLD_SIZE", 1))  # the ranks on this node
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-WORKERS = min(max(CORES // int(os.getenv("LOCAL_WORLD_SIZE", 1)) - 1, 2), 12)  # a rank's cores, less one for itself
+WORKERS = min(max(CORES // LOCAL_WORLD - 1, 2), 12)  # a rank's cores, less one for itself
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-# Settings that a checkpoint does not hand on.
-PER_CALL = (
-    "out",
-    "steps",
-    "epochs",
-    "precision",
-    "compile",
-    "workers",
-    "download",
-    "shard",
-    "offload",
-    "check_data",
-    "exact",
-)
+QUIET_SECONDS = 0.2 if os.isatty(2) else 5  # after which progress is shown
+PIPE_BYTES = 2**20  # up to which a pipe is quicker than shared memory
+PER_CALL = "out steps epochs precision compile workers download shard offload check_data exact"  # never inherited
 WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "teacher", "student")
-RUN_FILES = re.compile(
-    r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out.*|.*\.(png|py)"
-)
-_stop = Namespace(signal=0, deferred=False)  # the signal that came, and whether it must wait for a save
-_groups: dict[str, Any] = {}  # besides the default process group
-_awaited: list = []  # the workers of the loader that this rank is waiting for
+RUN_FILES = r"(last|best\w*|step_\d+)\.pt|config\.json|(metrics|predictions)\.jsonl|events\.out.*|.*\.(png|py)"
 DEAD_WORKER = "a loader worker died, perhaps for lack of memory; run again, or give --workers 0"
-# What torch's errors mean for the user, by a pattern in their text.
-EXPLANATIONS = {
-    "can't allocate memory|size calculation overflowed|CUDA out of memory": (
-        "out of memory; lower --batch-size, --image-size or the model's size"
-    ),
+REMEDIES = {  # for torch's errors, by a pattern in their text
+    "allocate memory|calculation overflowed|out of memory": "out of memory; lower --batch-size or the model's size",
     "in loading state_dict": "the checkpoint does not fit the model; undo the change, or use --init",
-    r"DataLoader worker \(pid": DEAD_WORKER,
     r"C\+\+ compiler|find C compiler": "--compile needs a compiler; install g++, or leave the flag out",
     "no kernel image": "this torch was not built for this GPU; install a build for an older CUDA from pytorch.org",
-    "connectFullMesh|Connection refused": "the nodes cannot reach each other; give gloo a GLOO_SOCKET_IFNAME",
+    "connectFullMesh|Connection refused": "the nodes cannot reach each other; set GLOO_SOCKET_IFNAME",
 }
+# What this process must remember between calls.
+_own = Namespace(signal=0, in_step=False, launcher=0, patient_group=None, awaited_workers=[], last_said=0)
 
 
 class UserError(Exception):
     """Something that the user can put right. It is shown as one line, which names the cause and the remedy."""
 
 
-# ---- Processes ----
+# ---- 1. Processes ----
 
 
 @contextlib.contextmanager
 def processes() -> Iterator[torch.device]:
     """Join the process group (a group of one without torchrun), yield the device, and end without a hang."""
+    vars(_own).update(signal=0, in_step=False, launcher=os.getppid())
     handlers = {number: signal.signal(number, _on_signal) for number in SIGNALS}
     if handlers[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    _stop.signal = 0
-    _stop.deferred = False
-    if dist.is_torchelastic_launched():
-        threading.Thread(target=_stop_with_launcher, args=[os.getppid()], daemon=True).start()
     torch.set_flush_denormal(True)  # a sharp softmax makes numbers under 1e-38, on which Intel's CPUs crawl
     try:
         device = _join_group()
         if WORLD > 1:
-            _groups["patient"] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            _own.patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         yield device
     except (UserError, OSError, MemoryError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(f"error: cannot write ({error}): make room and run again")
-        sys.exit("\n".join(f"error: {line}" for line in _lines(error)))
+        message = str(error).split("\ncommon.UserError: ")[-1].strip()  # less the traceback of a loader worker
+        sys.exit(textwrap.indent(message or repr(error), "error: "))
     except RuntimeError as error:
         message = " ".join(str(error).split())
-        if WORLD > 1 and re.search("by peer|Broken pipe", message):
+        if re.search("by peer|Broken pipe", message):
             sys.exit(f"rank {RANK} ends because another process has ended")
-        for pattern, explanation in EXPLANATIONS.items():
+        for pattern, remedy in REMEDIES.items():
             if re.search(pattern, message):
-                sys.exit(f"error: {explanation}: {message:.300}")
+                sys.exit(f"error: {remedy}: {message:.300}")
         raise
     finally:
         torch.set_flush_denormal(False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the DataLoader reports the next two lines as a crash
-        _groups.clear()
         for worker in multiprocessing.active_children():
             worker.kill()
+        _own.patient_group = None
         if dist.is_initialized() and (dist.get_backend() == "gloo" or not sys.exc_info()[0]):
             dist.destroy_process_group()  # after a failure, NCCL's could wait for the other ranks
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-def _lines(error: Exception) -> list[str]:
-    """An error's message, less the traceback that a loader worker adds."""
-    message = str(error).split("\ncommon.UserError: ")[-1]
-    return message.strip().splitlines() or [repr(error)]
-
-
 def _join_group() -> torch.device:
-    local_world = int(os.getenv("LOCAL_WORLD_SIZE", 1))
-    is_launched = {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    if RANK >= WORLD or (WORLD > 1 and not is_launched):
+    if RANK >= WORLD or (WORLD > 1 and not os.environ.keys() >= {"RANK", "MASTER_ADDR", "MASTER_PORT"}):
         raise UserError("RANK or WORLD_SIZE is set, but not by torchrun: unset both, or start the script with torchrun")
     if int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) > WORLD:
         raise UserError("srun started tasks that would each work alone: let it start one torchrun on each node")
     gpus = torch.cuda.device_count()
-    if 0 < gpus < local_world:
-        raise UserError(f"{local_world} processes but {gpus} GPUs on this node: use --nproc_per_node={gpus}")
+    if 0 < gpus < LOCAL_WORLD:
+        raise UserError(f"{LOCAL_WORLD} processes but {gpus} GPUs on this node: use --nproc_per_node={gpus}")
     store = next(dist.rendezvous("env://"))[0] if WORLD > 1 else dist.HashStore()
-    if local_world == WORLD:  # torchrun's store outlives a restart, and holds the dead ranks' addresses
+    if LOCAL_WORLD == WORLD:  # torchrun's store outlives a restart, and holds the dead ranks' addresses
         store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    elif "GLOO_SOCKET_IFNAME" not in os.environ:
-        _check_host_name(store, next_node=(RANK + local_world) % WORLD)
     if not torch.cuda.is_available():
         if gpus:
-            remark(
-                f"warning: running on the CPU; update the driver for CUDA {torch.version.cuda}, or match torch to it"
-            )
+            remark(f"warning: running on the CPU; update the driver for CUDA {torch.version.cuda}")
         # On busy cores, gloo's network thread wakes, pre-empts the thread whose lock it needs, and spins for
         # milliseconds. Linux's batch policy, which the threads inherit, has no such pre-emption.
         with contextlib.suppress(AttributeError, OSError):
@@ -170,77 +142,69 @@ def _join_group() -> torch.device:
     return device
 
 
-def _check_host_name(store: dist.Store, next_node: int) -> None:
-    """gloo listens where the host's name leads. On loopback, other nodes would fail, or wait for half an hour."""
-    name = socket.gethostname()
-    store.set(f"host of {RANK}", name)
-    address = "127.0.0.1"  # gloo's own choice for a name that leads nowhere
-    with contextlib.suppress(OSError):
-        address = socket.getaddrinfo(name, None)[0][4][0]  # type: ignore[assignment]
-    if address.startswith(("127.", "::1")) and store.get(f"host of {next_node}").decode() != name:
-        raise UserError(f"{name} resolves to {address}, which no other node can reach: set GLOO_SOCKET_IFNAME")
-
-
 def _on_signal(number: int, _frame: object) -> None:
-    _stop.signal = number
-    if not _stop.deferred:
+    _own.signal = number
+    if not _own.in_step:
         sys.exit(128 + number)
 
 
 def stop_requested() -> bool:
     """Whether any rank got a stop signal. Every rank must call it at the end of each step, which also ends TF32."""
     torch.backends.cudnn.allow_tf32 = False
-    number = torch.tensor(_stop.signal)
-    if WORLD > 1:
-        dist.all_reduce(number, dist.ReduceOp.MAX)  # a rank that stopped alone would leave the others waiting
+    if dist.is_torchelastic_launched() and os.getppid() != _own.launcher:  # a kill -9 of torchrun spares its ranks
+        _own.signal = signal.SIGTERM
+    number = _largest(_own.signal)  # a rank that stopped alone would leave the others waiting
     if number:
-        _stop.signal = int(number)
-    return bool(number)
+        _own.signal = number
+    return number > 0
 
 
 def exit_stopped(step: int) -> None:
     say(f"stopped and saved at step {step}; the same command, less any --fresh, goes on from there")
-    sys.exit(128 + _stop.signal)
+    sys.exit(128 + _own.signal)
 
 
-def _stop_with_launcher(launcher: int) -> None:
-    """A kill -9 of torchrun does not reach the ranks, which would train on and keep the run folder busy."""
-    while os.getppid() == launcher:
-        time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _largest(number: int) -> int:
+    """Over all ranks."""
+    tensor = torch.tensor(number)
+    if WORLD > 1:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return int(tensor)
 
 
 def from_all_ranks(value: Any, patient: bool = False) -> list[Any]:
     """Every rank's value. Every rank must call it. `patient` waits for a week, where the usual limit is 30 minutes."""
     values = [value] * WORLD
     if WORLD > 1:
-        dist.all_gather_object(values, value, _groups.get("patient") if patient else None)
+        dist.all_gather_object(values, value, _own.patient_group if patient else None)
     return values
 
 
-def from_first_rank(value: Any, patient: bool = False) -> Any:
-    """Rank 0's value, likewise."""
+def from_first_rank(value: Any) -> Any:
+    """Rank 0's value, for which the others wait patiently."""
     values = [value]
     if WORLD > 1:
-        dist.broadcast_object_list(values, 0, _groups.get("patient") if patient else None)
+        dist.broadcast_object_list(values, 0, _own.patient_group)
     return values[0]
 
 
-def in_turn(own_results: Iterator[Any], count: int) -> Iterator[Any]:
+def in_turn(own_results: Iterator[Any], count: int, what: str) -> Iterator[Any]:
     """Of `count` jobs, this rank does those at [RANK::WORLD]. Yields all results in order, and shows the progress."""
-    rounds = range(0, count, WORLD)
-    for done, first in enumerate(rounds, 1):
-        own = next(own_results) if first + RANK < count else None
-        yield from from_all_ranks(own)[: count - first]
-        if count > 1 and (len(rounds) - done) % math.ceil(len(rounds) / 20) == 0:
-            say(f"{done / len(rounds):.0%} done", "\r", sys.stderr)
+    for first in progress(range(0, count, WORLD), what):
+        yield from from_all_ranks(next(own_results, None))[: count - first]
 
 
-def fail_together(problems: list[str]) -> None:
-    """If any rank has problems, every rank raises them all."""
-    problems = [problem for own in from_all_ranks(problems, patient=True) for problem in own]
-    if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
+def spare_memory() -> int:
+    """In bytes: this rank's share of what is free on its node, within the limit of a container or a job."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError):  # only Linux has these files
+        free = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+        limits.append(1024 * int(free))
+        for version_1, group in re.findall(r":(memory|):/(.*)", Path("/proc/self/cgroup").read_text()):
+            for folder in [Path(group), *Path(group).parents]:
+                files = Path("/sys/fs/cgroup", version_1, folder).glob("memory.limit_*" if version_1 else "memory.max")
+                limits += [int(file.read_text()) for file in files if "max" not in file.read_text()]
+    return min(limits) // LOCAL_WORLD
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
@@ -266,10 +230,17 @@ def hash32(*keys: object) -> int:
 
 
 def seed_step(*keys: object) -> None:
-    """Seed torch from, say, (seed, step): every rank then draws alike, and a resume needs no generator state."""
-    torch.default_generator.manual_seed(hash32(*keys))
+    """Seed from, say, (seed, step): every rank then draws alike, and a resume needs no generator state."""
+    seed_sample(hash32(*keys))
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(hash32(*keys))
+
+
+def seed_sample(seed: int) -> None:
+    """Seed the CPU's generators, from any of which a Dataset may draw."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 def generator(*keys: object) -> torch.Generator:
@@ -307,11 +278,8 @@ def gather(rows: Tensor, count: int) -> Tensor:
     return whole
 
 
-# ---- Loader workers, which may die at any moment or find shared memory full ----
-
-
 class _Flag:
-    """An Event without a lock. A worker that was killed while it held the lock would hang its rank."""
+    """An Event without a lock. A loader worker that was killed while it held the lock would hang its rank."""
 
     def __init__(self) -> None:
         self.byte = mmap.mmap(-1, 1)  # shared with forked processes
@@ -324,41 +292,24 @@ class _Flag:
 
 
 class WorkerContext(ForkContext):
-    """A loader's multiprocessing_context. It forks, since any other start would copy a memory-mapped array whole."""
+    """A DataLoader's multiprocessing_context. It forks, so that the workers share the memory of their rank."""
 
     Event: Any = _Flag
 
 
-class _Copied:
-    """Unpickles as a copy of the tensor."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.array = tensor.numpy()
-
-    def __reduce__(self) -> tuple:
-        return torch.from_numpy, (self.array,)
+def hand_over(array: np.ndarray) -> Any:
+    """A loader worker's batch: in shared memory if it is large and there is room, or else through the pipe."""
+    with contextlib.suppress(RuntimeError):
+        if array.nbytes > PIPE_BYTES and get_worker_info():
+            return torch.from_numpy(array).share_memory_()
+    return array
 
 
-def by_value(job: Any) -> Any:
-    """Indices, or a tuple with some, on their way to a worker. A plain tensor would need shared memory."""
-    if type(job) is tuple:
-        return tuple(map(by_value, job))
-    return _Copied(job) if isinstance(job, Tensor) else job
-
-
-def hand_over(pixels: Any) -> Any:
-    """A loader worker's collate_fn. Where shared memory is full, as in a container, the batch takes the pipe."""
-    try:
-        return pixels.share_memory_()
-    except RuntimeError:
-        return pixels.numpy()
-
-
-def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
-    """iter(loader), with workers that are deaf to stop signals: a dead worker would end its rank before it saves."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+def supervise(loader: Iterable[Any]) -> Iterator[Any]:
+    """A DataLoader's batches. Its workers ignore stop signals, and the death of one is raised between two steps."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # the workers inherit this, and the hook
     hook = sys.excepthook
-    sys.excepthook = lambda *_: None  # in a worker, it only reports that the rank has left in the midst of a hand-over
+    sys.excepthook = lambda *_: None  # it would only report that the rank has left in the midst of a hand-over
     try:
         batches = iter(loader)
     except OSError as error:  # their queues need a few pages of shared memory
@@ -367,39 +318,31 @@ def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
         sys.excepthook = hook
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     workers = getattr(batches, "_workers", [])
-    if not workers or threading.current_thread() is not threading.main_thread():
-        return batches
-    signal.signal(signal.SIGCHLD, _check_workers)  # torch's handler raises wherever the rank is, even in a save
-    return _watched(batches, workers)
-
-
-def _watched(batches: Iterator[Any], workers: list) -> Iterator[Any]:
-    """The batches. A worker's death is raised only while the rank waits for one, and so between two steps."""
+    if workers:
+        signal.signal(signal.SIGCHLD, _check_workers)  # torch's handler raises wherever the rank is, even in a save
     while True:
         try:
-            _awaited[:] = workers
+            _own.awaited_workers = workers
             _check_workers()
             batch = next(batches)
         except StopIteration:
             return
-        except (RuntimeError, OSError, EOFError) as error:
-            _awaited[:] = workers
+        except (RuntimeError, OSError, EOFError):
             _check_workers()
-            if isinstance(error, ConnectionError | EOFError):
-                time.sleep(5)  # a dying worker hangs up first, and SIGCHLD follows
+            time.sleep(2 if workers else 0)  # a dying worker hangs up first, and SIGCHLD follows
             raise
         finally:
-            _awaited.clear()
+            _own.awaited_workers = []
         yield batch
 
 
 def _check_workers(*_: object) -> None:
-    if any(worker.exitcode for worker in _awaited):
-        _awaited.clear()
+    if any(worker.exitcode for worker in _own.awaited_workers):
+        _own.awaited_workers = []
         raise UserError(DEAD_WORKER)
 
 
-# ---- Metrics and messages ----
+# ---- 2. Metrics and messages ----
 
 
 class Means:
@@ -417,15 +360,13 @@ class Means:
 
     def result(self) -> dict[str, float]:
         """The means, and `count`: the number of samples."""
-        own = {name: (total.item(), self.counts[name]) for name, total in self.sums.items()}
-        ranks = from_all_ranks(own)  # as dicts, since a rank with no samples does not know the names
-        means = {}
-        most = 0
-        for name in ranks[0]:
-            totals, counts = zip(*[rank[name] for rank in ranks if name in rank], strict=True)
-            means[name] = sum(totals) / sum(counts)
-            most = max(most, sum(counts))
-        return means | {"count": most}
+        own_sums = {name: total.item() for name, total in self.sums.items()}
+        sums = Counter[str]()
+        counts = Counter[str]()
+        for rank_sums, rank_counts in from_all_ranks((own_sums, self.counts)):  # a rank with no samples has no names
+            sums.update(rank_sums)
+            counts.update(rank_counts)
+        return {name: sums[name] / counts[name] for name in sums} | {"count": max(counts.values(), default=0)}
 
 
 def say(text: str, end: str = "\n", stream: TextIO | None = None) -> None:
@@ -433,6 +374,7 @@ def say(text: str, end: str = "\n", stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     end = "\x1b[K" + end if stream.isatty() else "\n"
     text = text.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
+    _own.last_said = time.monotonic()
     if RANK == 0:
         with contextlib.suppress(OSError):  # a closed terminal or `| tee` must not keep the run from saving
             print(text, end=end, file=stream, flush=True)
@@ -442,10 +384,23 @@ def remark(text: str) -> None:
     say(text, stream=sys.stderr)
 
 
-@functools.cache
-def warn_once(text: str) -> None:
-    """From whichever process meets the cause."""
-    print(f"warning: {text}", file=sys.stderr, flush=True)
+def tick(text: str) -> None:
+    """A line of progress, if nothing has been said for a while."""
+    if time.monotonic() >= _own.last_said + QUIET_SECONDS:
+        say(text, "\r", sys.stderr)
+
+
+def progress(items: Iterable[Any], what: str, total: int = 0) -> Iterator[Any]:
+    """The items, with how many are done shown by the clock."""
+    total = total or operator.length_hint(items)
+    _own.last_said = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        tick(f"{what}: {done / total:.0%} done" if total else f"{what}: {done:,} so far")
+
+
+def _spell(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {round(value, 4):.10g}" for name, value in metrics.items())
 
 
 def to_json(row: dict[str, Any]) -> str:
@@ -467,11 +422,13 @@ def print_row(**row: Any) -> None:
 
 
 def to_image(pixels: Tensor) -> Image.Image:
-    """From (C, H, W) values between 0 and 1."""
-    return to_pil_image(pixels.float().clamp(0, 1).mul(255).round().byte())
+    """From (C, H, W) bytes, or values from 0 to 1. Of other channels than grey or RGB, it shows the first."""
+    if pixels.is_floating_point():
+        pixels = pixels.float().clamp(0, 1).mul(255).round().byte()
+    return to_pil_image(pixels[: 3 if len(pixels) > 2 else 1])
 
 
-# ---- Files ----
+# ---- 3. Checkpoints and the run folder ----
 
 
 @contextlib.contextmanager
@@ -507,15 +464,13 @@ def load_checkpoint(file: str | Path, script: str | None = None) -> dict[str, An
     """A dict that torch.save wrote, checked for damage and loaded without running code. No `script` admits any."""
     if not os.path.isfile(file):
         raise UserError(f"there is no file {file}: give a checkpoint, such as a run folder's last.pt")
-    with open(file, "rb") as stream:
-        start = stream.read(64)
     try:
-        if start.startswith(b"PK") and zipfile.ZipFile(file).testzip():  # torch.load skips the checksums
+        if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch.load skips the checksums
             raise ValueError("a checksum is wrong")
         with torch.serialization.safe_globals([Namespace]):
             saved = torch.load(str(file), map_location="cpu", weights_only=True)
     except Exception as error:  # damage can raise nearly any exception
-        raise UserError(f"{file} {_why_unreadable(str(file), start, error)}") from None
+        raise UserError(f"{file} {_why_unreadable(Path(file), error)}") from None
     if not isinstance(saved, dict):
         raise UserError(f"{file} holds a {type(saved).__name__}, not a dict: give a checkpoint or a state dict")
     if "script" in saved and saved.get("format", 0) > FORMAT:
@@ -524,25 +479,26 @@ def load_checkpoint(file: str | Path, script: str | None = None) -> dict[str, An
         writer = f"{saved['script']}.py" if "script" in saved else "another program"
         raise UserError(f"{file} was written by {writer}, not {script}.py: use that, or --init to take its weights")
     if "script" in saved and "old_rules" not in saved["args"]:
-        _bring_up_to_date(saved["args"])
+        _bring_up_to_date(saved)
     return saved
 
 
-def _bring_up_to_date(settings: dict[str, Any]) -> None:
+def _bring_up_to_date(checkpoint: dict[str, Any]) -> None:
     """Add what a checkpoint of an earlier release lacks, such that it keeps its preprocessing, splits and classes."""
+    settings = checkpoint["args"]
     published = settings.get("pretrained", False) and settings["model"] in ("googlenet", "inception_v3")
     settings.update(old_rules=True, centre_crop=True, origin=0, published=published)
+    checkpoint["run"]["data"] = None  # its fingerprint was taken in another way
 
 
-def _why_unreadable(file: str, start: bytes, error: Exception) -> str:
-    if start.startswith(b"version https://git-lfs"):
+def _why_unreadable(file: Path, error: Exception) -> str:
+    if file.stat().st_size < 500 and b"git-lfs" in file.read_bytes():
         return "is a Git LFS pointer, so the weights were never fetched: run git lfs pull"
-    if file.endswith(".safetensors") and not isinstance(error, ValueError) and "Safetensor" not in repr(error):
+    if file.suffix == ".safetensors" and "Safetensor" not in repr(error):
         return "needs the safetensors package and torch 2.13: pip install -U safetensors torch"
-    code = re.search(r"GLOBAL (\S+)|(TorchScript)", str(error))
+    code = re.search(r"(?<=GLOBAL )\S+|TorchScript", str(error))
     if code:
-        found = code[1] or code[2]
-        return f"holds {found}, which cannot be loaded safely: save a plain state dict in the program that wrote it"
+        return f"holds {code[0]}, which cannot be loaded safely: save a plain state dict in the program that wrote it"
     return "is damaged, or is no dict of tensors and plain values: move it away and use another"
 
 
@@ -572,27 +528,49 @@ def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[s
     own = model.state_dict()
     taken = {name: weights[name] for name in own if getattr(weights.get(name), "shape", None) == own[name].shape}
     if not taken:
-        found = f"no tensor that fits this model, but such as {next(iter(weights), None)}"
-        raise UserError(f"--init {file} has {found}: give weights of the same architecture")
-    fresh = [name for name in own if name not in taken]
+        raise UserError(f"--init {file} has no tensor that fits, only such as {list(weights)[:1]}: give its own model")
     own.update(taken)  # which keeps the layers' versions, without which MNASNet does not load
     model.load_state_dict(own)
+    fresh = [name for name in own if name not in taken]
     unused = [name for name in weights if name not in taken]
-    modules = dict.fromkeys(name.split(".")[0] for name in taken)
-    say(f"--init: {len(taken)} tensors taken, in {', '.join(modules)}")
-    say(f"  left as initialised: {', '.join(fresh) or 'none'}\n  in the file but unused: {', '.join(unused) or 'none'}")
+    for fate, names in [("taken", list(taken)), ("left as initialised", fresh), ("in the file but unused", unused)]:
+        say(f"--init: {len(names)} tensors {fate} {textwrap.shorten(str(names or ''), 70)}")
     return fresh
 
 
-# ---- Settings ----
+class _Help(ArgumentDefaultsHelpFormatter):
+    """A default of None is chosen later, and the flag's own help says how."""
+
+    def _get_help_string(self, action: Any) -> str | None:
+        return action.help if action.default is None else super()._get_help_string(action)
 
 
-def split_flags(line: str) -> list[str]:
-    """A line of an @flags.txt file: a flag and its value, with a shell's quotes and comments."""
-    try:
-        return shlex.split(line.removeprefix("\ufeff"), comments=True)
-    except ValueError as error:
-        raise UserError(f"cannot read the flags in the line `{line}` ({error}): mend it") from None
+def new_parser(docstring: str | None) -> ArgumentParser:
+    """It also reads @flags.txt, which has a flag and its value on each line, with a shell's quotes and comments."""
+
+    def split_line(line: str) -> list[str]:
+        try:
+            return shlex.split(line.removeprefix("\ufeff"), comments=True)
+        except ValueError as error:
+            raise UserError(f"cannot read the flags in the line `{line}` ({error}): mend it") from None
+
+    summary = (docstring or "").split("\n\n")[0]
+    parser: Any = ArgumentParser(description=summary, formatter_class=_Help, allow_abbrev=False)
+    parser.fromfile_prefix_chars = "@"
+    parser.convert_arg_line_to_args = split_line
+    return parser
+
+
+def number(kind: type, least: float, most: float = 1e18) -> Any:
+    """An argparse type for numbers in a range."""
+
+    def in_range(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
+
+    return in_range
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
@@ -602,9 +580,9 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     """A run's config.json. Empty if there is none, or it is another program's."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         config = json.loads((folder / "config.json").read_bytes())
-        if config.keys() >= {"args", "command", "versions", "processes"}:
+        if "script_hash" in config["args"]:
             return config
     return {}
 
@@ -618,9 +596,7 @@ def _default_folder(script: str, args: Namespace, experiment: dict[str, Any]) ->
     is_unique = name == spelled and name.count("=") == len(changed)
     if len(name.encode()) >= 160:
         name = f"{name[:50]}-{hash32(name):08x}"
-    if is_unique:
-        return Path("runs", name)
-    return Path("runs", f"{name}-{hash32(spelled, list(changed)):08x}")
+    return Path("runs", name if is_unique else f"{name}-{hash32(spelled, list(changed)):08x}")
 
 
 def _launch() -> str:
@@ -630,12 +606,9 @@ def _launch() -> str:
 
 def _starts_fresh(args: Namespace, folder: Path) -> bool:
     """Whether --fresh is to act: once for a launch."""
-    if not args.fresh:
-        return False
-    for flag in ("checkpoint", "init"):
-        file = getattr(args, flag)
-        if file and Path(file).resolve().parent == folder.resolve() and RUN_FILES.fullmatch(Path(file).name):
-            raise UserError(f"--fresh would move --{flag} {file} aside: give another --out in place of --fresh")
+    for file in map(Path, filter(None, [args.checkpoint, args.init])):
+        if file.resolve().parent == folder.resolve() and re.fullmatch(RUN_FILES, file.name):
+            raise UserError(f"--fresh would move {file} aside: give another --out in place of --fresh")
     restarts = int(os.getenv("TORCHELASTIC_RESTART_COUNT", 0)) + int(os.getenv("SLURM_RESTART_COUNT", 0))
     has_acted = restarts > 0 and _read_config(folder).get("launch") == _launch()
     return not from_first_rank(has_acted)  # each node counts its own restarts
@@ -680,7 +653,7 @@ def settle(
     file = Path(args.checkpoint or Path(args.out or folder, "last.pt"))
     if file.name == "last.pt" and file.with_name("config.json").exists():
         folder = file.parent  # a run goes on where it is
-    fresh = _starts_fresh(args, Path(args.out or folder))
+    fresh = args.fresh and _starts_fresh(args, Path(args.out or folder))
     saved = {}
     if args.checkpoint or (file.exists() and not fresh):
         saved = load_checkpoint(file, script)["args"]
@@ -695,7 +668,7 @@ def settle(
         raise UserError(f"{idle[0]} has no effect on {f'--{use}' if use else 'training'}: leave it out")
     script_hash = hash32(ast.unparse(ast.parse(Path(source).read_bytes())))  # which leaves out comments and layout
     if args.checkpoint or use:  # parse again, with the saved settings as the defaults
-        kept = {key: value for key, value in saved.items() if key not in PER_CALL}
+        kept = {key: value for key, value in saved.items() if key not in PER_CALL.split()}
         kept["checkpoint"] = str(file)
         args = parser.parse_args(words, Namespace(**kept))
         if saved["script_hash"] != script_hash:
@@ -704,23 +677,13 @@ def settle(
         inherited = key in experiment or (key == "steps" and not args.epochs)
         if key not in args or (inherited and getattr(args, key) is None):
             setattr(args, key, value)
-    newer = [key for key in experiment if key not in saved and getattr(args, key) != experiment[key]]
-    if saved and newer and not use:  # flags that did not exist when the run began
-        flag = newer[0].replace("_", "-")
-        raise UserError(f"{file} was begun without --{flag}: leave it out, or start anew with --fresh or another --out")
     args.out = args.out or str(folder)
     args.fresh = fresh
     args.use = use and f"{script} --{use}"
     args.given = given
     args.old_rules = saved.get("old_rules", False)  # of opening data, which a run of an earlier release keeps
-    args.source = source
-    args.script = script
-    args.experiment = list(experiment)
-    args.script_hash = script_hash
+    vars(args).update(source=source, script=script, script_hash=script_hash, experiment=list(experiment))
     return args
-
-
-# ---- The run folder ----
 
 
 class RunFolder:
@@ -730,12 +693,13 @@ class RunFolder:
     `ids` has a number for each image of each split, by which a trained image is noticed if it later turns up in val.
     """
 
-    def __init__(self, args: Namespace, data: int, best: str | None, ids: dict[str, Tensor] | None = None) -> None:
+    def __init__(self, args: Namespace, data: int, best: str | None, ids: dict[str, Tensor]) -> None:
         self.args = args
         self.best = best
         self.folder = Path(args.out)
         self.settings = _plain({key: value for key, value in vars(args).items() if key not in ("given", "source")})
         self.step = 0
+        self.lap = (0, time.monotonic())  # the step and the time from which speed is measured
         self.means = Means()  # of the steps since the last train row
         self.code = {file.name: file.read_bytes() for file in (Path(args.source), Path(__file__))}
         self.state: dict[str, Any] = {  # saved with the checkpoint; a script may add to it
@@ -747,10 +711,8 @@ class RunFolder:
             "stale": 0,  # evaluations since the best one
             "log_bytes": 0,
         }
-        if ids:
-            judged = [numbers for split, numbers in ids.items() if split not in ("train", "test")]
-            self.judged = torch.cat([ids["train"][:0], *judged])
-            self.state["trained"] = ids["train"][~torch.isin(ids["train"], self.judged)]
+        self.judged = torch.cat([ids["train"][:0], *(ids[split] for split in ids.keys() - {"train", "test"})])
+        self.state["trained"] = ids["train"][~torch.isin(ids["train"], self.judged)]
         if args.init and os.path.isfile(args.init):
             self.state["init"] = zlib.crc32(Path(args.init).read_bytes())
 
@@ -770,13 +732,10 @@ class RunFolder:
             self._restore(file)
         if RANK == 0:
             self._open_logs()
-        self.clock = Namespace(step=self.step, start=0, paused=0)  # of the last train row; and when a pause began
         args = self.args
         weights = list(parts["model"].parameters())
         say(f"{sum(w.numel() for w in weights):,} parameters, {WORLD} x {weights[0].device.type}, {args.precision}")
         say(f"{args.steps} steps of {args.batch_size} samples ({args.batch_size / WORLD:.3g} a process) in {args.out}")
-        if weights[0].is_cuda and args.batch_size < 32 * WORLD:
-            remark("a GPU mostly waits with under 32 samples a step: a larger --batch-size would cost little time")
 
     def _lock(self) -> None:
         try:
@@ -792,34 +751,24 @@ class RunFolder:
             remark(f"warning: the disk of {self.folder} has no locks, so a second run there would go unnoticed")
 
     def _claim(self) -> None:
-        """Carry out --fresh, and refuse a folder in which this run would overwrite what is not its own."""
+        """Carry out --fresh, and refuse a folder in which this run could overwrite what is not its own."""
+        names = sorted(name for name in os.listdir(self.folder) if re.fullmatch(RUN_FILES, name))
         config = _read_config(self.folder)
-        names = sorted(filter(RUN_FILES.fullmatch, os.listdir(self.folder)))
-        is_run = bool(config) or "last.pt" in names
-        self.foreign = config.get("foreign", []) if is_run else names  # what lay here before the first run
-        if not config and ("config.json" in names or "metrics.jsonl" in self.foreign):
-            name = "config.json" if "config.json" in names else "metrics.jsonl"
-            raise UserError(f"{self.folder / name} belongs to another program: give another --out")
-        kept = [name for name in names if name.endswith(".pt")]
-        if self.args.fresh:
-            self._move_aside([name for name in names if name in kept or name not in self.foreign])
-            return
-        origin = self.args.checkpoint
-        if not kept or "last.pt" in kept or (origin and self.folder.samefile(Path(origin).parent)):
-            return
-        cut_off = config.get("args") == self.settings | {"fresh": config.get("args", {}).get("fresh")}
-        if not (cut_off and kept == [f"step_{self.args.keep_every:07d}.pt"]):  # killed between its first two saves
-            remedy = f"copy {kept[0]} there to go on from it, or give --fresh or another --out"
-            raise UserError(f"{self.folder / 'last.pt'} is gone: {remedy}")
-
-    def _move_aside(self, names: list[str]) -> None:
-        if names:
+        is_run = config and not config.get("foreign")  # a run of an earlier release may share its folder
+        if not is_run and names not in ([], ["last.pt"]):
+            raise UserError(f"{self.folder} is not a run's alone, and holds {', '.join(names[:5])}: give another --out")
+        checkpoints = [name for name in names if name.endswith(".pt")]
+        goes_on_here = self.args.checkpoint and self.folder.samefile(Path(self.args.checkpoint).parent)
+        if self.args.fresh and names:
             folders = (self.folder / f"earlier-{number}" for number in itertools.count(1))
             aside = next(folder for folder in folders if not folder.exists())
             aside.mkdir()
             for name in sorted(names, key="config.json".__eq__):  # last, since it says whose the others are
                 (self.folder / name).rename(aside / name)
             say(f"--fresh: the earlier run is now in {aside}")
+        elif checkpoints and "last.pt" not in names and not goes_on_here:
+            remedy = f"copy {checkpoints[0]} there to go on from it, or give --fresh or another --out"
+            raise UserError(f"{self.folder / 'last.pt'} is gone: {remedy}")
 
     def _restore(self, file: Path) -> None:
         args = self.args
@@ -835,11 +784,13 @@ class RunFolder:
                 raise UserError(f"{args.script}.py was edited since {file} was saved: {remedy}")
             if "init" in state and self.state.get("init", state["init"]) != state["init"]:
                 raise UserError(f"--init {args.init} has changed since this run began: {remedy}")
-        same_data = state.pop("data") == self.state["data"]
+        same_data = state["data"] == self.state["data"]
+        if state.pop("data") is None:  # no fingerprint, but perhaps ids
+            same_data = torch.equal(state.get("trained", self.state["trained"]), self.state["trained"])
         for key in args.experiment:
             moved = same_data and isinstance(getattr(args, key), Path)  # a Path says where the data lies
-            if key in old and self.settings[key] != old[key] and not moved:
-                change = f"--{key.replace('_', '-')} is {self.settings[key]}, but was {old[key]} in {file}"
+            if (key in old or key in args.given) and self.settings[key] != old.get(key) and not moved:
+                change = f"--{key.replace('_', '-')} is {self.settings[key]}, but was {old.get(key)} in {file}"
                 remedy = "--init in place of --checkpoint" if args.checkpoint else "--fresh or another --out"
                 raise UserError(f"{change}: restore it, or start anew with {remedy}")
 
@@ -871,14 +822,9 @@ class RunFolder:
 
     def _meet_new_data(self, state: dict[str, Any]) -> None:
         """Val must still be unseen, and the old best score means nothing."""
-        if "trained" in state and "trained" in self.state:
-            leaks: Any = torch.isin(self.judged, state["trained"]).any()
-            state["trained"] = torch.cat([state["trained"], self.state["trained"]]).unique()
-        else:  # there is no record, and an array's val is cut by the number of its rows
-            settings = self.settings
-            leaks = settings.get("val_fraction") and str(settings["data"]).lower().endswith((".npz", ".npy"))
-        if leaks:
-            raise UserError("the data changed, and val may hold images that were trained on: undo that, or add --fresh")
+        if torch.isin(self.judged, state["trained"]).any():
+            raise UserError("the data changed, and val now holds images that were trained on: undo it, or add --fresh")
+        state["trained"] = torch.cat([state["trained"], self.state["trained"]]).unique()
         state.update(best=-math.inf, stale=0)
         best = self.folder / "best.pt"
         aside = self.folder / f"best_until_{self.step:07d}.pt"
@@ -888,16 +834,14 @@ class RunFolder:
     def _open_logs(self) -> None:
         versions = {name: version(name) for name in ("torch", "torchvision", "numpy", "tensorboard")}
         config = {"args": self.settings, "command": sys.argv, "versions": versions, "processes": WORLD}
-        config.update(launch=_launch(), foreign=self.foreign)
+        config["launch"] = _launch()
         with whole_file(self.folder / "config.json") as stream:
             stream.write(f"{json.dumps(config, indent=2)}\n".encode())
         for name, code in self.code.items():
-            old = self.folder / name
-            if old.exists() and old.read_bytes() == code:
-                continue
-            if old.exists() and name not in self.foreign:  # it trained the steps so far
-                old.rename(old.with_stem(f"{old.stem}_{hash32(old.read_bytes()):08x}"))
-            with self.open(name) as stream:
+            file = self.folder / name
+            if file.exists() and file.read_bytes() != code:  # it trained the steps so far
+                file.rename(file.with_stem(f"{file.stem}_{hash32(file.read_bytes()):08x}"))
+            with whole_file(file) as stream:
                 stream.write(code)
         # Whatever was logged after the checkpoint will be logged again, so it is dropped from both logs.
         self.rows = open(self.folder / "metrics.jsonl", "ab+", buffering=0)  # noqa: SIM115
@@ -924,52 +868,54 @@ class RunFolder:
 
     def begin_step(self, step: int) -> None:
         """From here the clock runs, convolutions may use TF32, and a stop signal waits for `stop_requested`."""
+        if not _own.in_step:  # the first step, or the first after an evaluation
+            self.lap = (self.step, time.monotonic())
+        if self.step > self.lap[0]:
+            tick(self._speed())
         self.step = step
         torch.backends.cudnn.allow_tf32 = True
-        if not _stop.deferred:
-            self.clock.start += time.perf_counter() - self.clock.paused
-        _stop.deferred = True
+        _own.in_step = True
 
     def next_batch(self, batches: Iterator[Any]) -> Any:
-        """next(batches). If any rank meets a bad image or a dead worker, all save the step before this one, and end."""
-        problems = []
+        """next(batches). If that fails on any rank, as on a bad image, all save the step before this one, and end."""
+        failure = None
         try:
             batch = next(batches)
-        except UserError as error:
-            problems = _lines(error)
-        failed = torch.tensor(len(problems))
-        if WORLD > 1:
-            dist.all_reduce(failed)  # the others would go on into the step, and could not save
-        if not failed:
+        except Exception as error:
+            failure = error
+        if not _largest(1 if failure else 0):  # the others would go on into the step, and could not save
             return batch
         self.step -= 1
         if self.step:
             self.save("last.pt")
         remark(f"stopped at step {self.step}, with nothing lost; if images are bad, --check-data names all at once")
-        fail_together(problems)
+        from_all_ranks(None)  # torchrun would end rank 0 in its save
+        raise failure or SystemExit(1)
 
     def allow_stop(self) -> None:
         """For slow work after a save: until the next step the clock stands, and a signal ends the process at once."""
-        self.clock.paused = time.perf_counter()
-        _stop.deferred = False
-        if _stop.signal:  # it came during the save
+        _own.in_step = False
+        if _own.signal:  # it came during the save
             exit_stopped(self.step)
+
+    def _pace(self) -> float:
+        """Seconds a step, since the start of the lap."""
+        first, start = self.lap
+        return (time.monotonic() - start) / (self.step - first)
+
+    def _speed(self) -> str:
+        left = timedelta(seconds=int(self._pace() * (self.args.steps - self.step)))
+        return f"step {self.step}/{self.args.steps}  {self.args.batch_size / self._pace():.0f} images/s  {left} left"
 
     def log_train(self, lr: float) -> None:
         """Write `means` as a train row, and start them anew."""
         row = self._finite_means()
         del row["count"]
         self.means = Means()
-        now = time.perf_counter()
-        pace = (now - self.clock.start) / (self.step - self.clock.step)
-        self.clock.step = self.step
-        self.clock.start = now
-        row.update(lr=lr, images_per_s=self.args.batch_size / pace, memory_mb=_peak_memory() / 2**20)
+        say(f"{self._speed()}  {_spell(row)}")
+        row.update(lr=lr, images_per_s=self.args.batch_size / self._pace(), memory_mb=_peak_memory() / 2**20)
         self._write("train", row)
-        steps = self.args.steps
-        left = timedelta(seconds=int(pace * (steps - self.step)))
-        progress = f"step {self.step}/{steps}  loss {row['loss']:.4f}  {row['images_per_s']:.0f} images/s  {left} left"
-        say(progress, "\r" if self.step < steps else "\n")
+        self.lap = (self.step, time.monotonic())
 
     def _finite_means(self) -> dict[str, float]:
         means = self.means.result()
@@ -983,7 +929,7 @@ class RunFolder:
         self.state["evaluated"] = self.step
         self.state["stale"] += 1
         scores = metrics | {f"-{name}": -value for name, value in metrics.items()}
-        score = from_first_rank(scores.get(self.best or "", -math.inf))  # ranks that round differently must all save
+        score = from_all_ranks(scores.get(self.best or "", -math.inf))[0]  # ranks that round differently must all save
         is_best = score > self.state["best"]
         if is_best:
             self.state.update(best=score, stale=0)
@@ -992,7 +938,7 @@ class RunFolder:
     def log_row(self, split: str, metrics: dict[str, float]) -> None:
         """Write and show a row, such as the test's."""
         self._write(split, metrics)
-        say(f"{split} at step {self.step}: " + "  ".join(f"{k} {round(v, 4):.10g}" for k, v in metrics.items()))
+        say(f"{split} at step {self.step}: {_spell(metrics)}")
 
     def _write(self, split: str, metrics: dict[str, float]) -> None:
         if RANK == 0:
@@ -1006,30 +952,23 @@ class RunFolder:
                 self.board.add_scalar(f"{row['split']}/{name}", value, row["step"])
 
     def picture(self, name: str, grid: Tensor) -> None:
-        """Write a (3, H, W) picture with values from 0 to 1 as <name>.png, and to TensorBoard."""
+        """Write a (C, H, W) picture with values from 0 to 1 as <name>.png, and to TensorBoard."""
         if RANK == 0:
             image = to_image(grid)
             self.board.add_image(name, pil_to_tensor(image), self.step)
-            with self.open(f"{name}.png") as stream:
+            with whole_file(self.folder / f"{name}.png") as stream:
                 image.save(stream, "png")
-
-    def open(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
-        """For rank 0 to write a file of the run. One of that name that lay here before the run is left as it is."""
-        if name in self.foreign:
-            warn_once(f"{self.folder / name} is not this run's, and so is not written")
-            return io.BytesIO()
-        return whole_file(self.folder / name)
 
     def save(self, name: str) -> None:
         """Write a checkpoint of `parts` and `state`, whole or not at all."""
         checkpoint = {"format": FORMAT, "script": self.args.script, "step": self.step, "args": self.settings}
-        checkpoint.update(run=self.state, means=self._finite_means())
-        for key, part in self.parts.items():
-            checkpoint[key] = part.state_dict()
+        checkpoint["means"] = self._finite_means()
+        distinct = {id(part): part for part in self.parts.values()}  # `model` and `live` are often one, stored once
+        states = {key: _on_cpu(part.state_dict()) for key, part in distinct.items()}
+        checkpoint |= {key: states[id(part)] for key, part in self.parts.items()}
         for key, tensor in checkpoint["model"].items():
             if not tensor.isfinite().all():
-                problem = f"weights such as {key} are not finite at step {self.step}, which is not saved"
-                raise UserError(f"{problem}: lower --lr or set --clip")
+                raise UserError(f"weights such as {key} are not finite at step {self.step}: lower --lr or set --clip")
         if RANK != 0:
             return
         self.state["log_bytes"] = os.fstat(self.rows.fileno()).st_size
@@ -1037,7 +976,7 @@ class RunFolder:
             self.board.flush()
             os.fsync(self.rows)
             with whole_file(self.folder / name) as file:
-                torch.save(_on_cpu(checkpoint), file)
+                torch.save(checkpoint | {"run": _on_cpu(self.state)}, file)
                 file.flush()
                 os.fsync(file)
         except (OSError, RuntimeError) as error:
@@ -1056,23 +995,12 @@ class RunFolder:
         say(f"done; use it with: python {self.args.script}.py --checkpoint {shlex.quote(str(result))} {use}")
 
 
-def _on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _on_cpu(state: Any) -> Any:
     """So that plain torch.load opens it where there is no GPU."""
-    copies = {}  # `model` and `live` are often the same tensors, which are then stored once
-
-    def move(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_cuda:
-            key = (value.data_ptr(), value.shape)
-            if key not in copies:
-                copies[key] = value.to("cpu")  # with its strides, which a fused optimiser needs again on resume
-            return copies[key]
-        if isinstance(value, dict):
-            moved = copy.copy(value)  # which keeps a state dict's metadata
-            moved.update((name, move(item)) for name, item in value.items())
-            return moved
-        return value
-
-    return move(checkpoint)
+    if isinstance(state, dict):
+        state = copy.copy(state)  # which keeps a state dict's metadata
+        state.update((name, _on_cpu(value)) for name, value in list(state.items()))
+    return state.cpu() if isinstance(state, Tensor) else state
 
 
 def _peak_memory() -> int:

@@ -18,10 +18,13 @@ The method ends with `train`. After it come Muon, Partial FC, the uses, the list
 import codecs
 import contextlib
 import csv
+import functools
 import gzip
 import hashlib
 import io
+import itertools
 import math
+import mmap
 import os
 import pickle
 import re
@@ -29,7 +32,7 @@ import struct
 import unicodedata
 import zipfile
 import zlib
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -45,7 +48,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePl
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import to_pil_image, to_tensor
+from torchvision.transforms.functional import resize, to_pil_image, to_tensor
 
 import common
 from common import RANK, WORLD, UserError
@@ -59,10 +62,8 @@ PHOTO_SIZE = 56  # the small model's default --image-size for anything over 64 p
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    parser = common.new_parser(__doc__)
+    number = common.number
     count = number(int, 1)
     whole = number(int, 0)
     size = number(int, 1, 2**16)
@@ -72,26 +73,34 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
     add("--data", type=data_source, default="glyphs", help="a folder, a list, a .rec, a .npz, glyphs or a named set")
-    add("--val-fraction", type=share, help="share of people held out if there is no val; None: 0.1, or 0 with --pairs")
-    add("--image-size", type=size, help=f"None: {PHOTO_SIZE} for the small model, else 112; small data keeps its own")
+    add(
+        "--val-fraction",
+        type=share,
+        help="share of people held out if there is no val (default: 0.1, or 0 with --pairs)",
+    )
+    add(
+        "--image-size",
+        type=size,
+        help=f"(default: {PHOTO_SIZE} for the small model, else 112; small data keeps its own)",
+    )
     add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
-    add("--lr", type=amount, help=f"the backbone's peak rate; None: by optimiser, as (rate, decay) in {RECIPES}")
-    add("--weight-decay", type=amount, help="of the backbone's matrices; None: see --lr")
+    add("--lr", type=amount, help=f"the backbone's peak rate (default: by optimiser, as (rate, decay) in {RECIPES})")
+    add("--weight-decay", type=amount, help="of the backbone's matrices (default: see --lr)")
     add("--clip", type=amount, default=5.0, help="largest gradient norm of the backbone; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from this backbone, with a new head")
     add("--model", choices=MODELS, default="small", help="the backbone")
-    add("--width", type=size, help="channels of the first stage; None: 24 for the small model, else 64")
-    add("--embedding", type=size, help="its dimensions; None: 128 for the small model, else 512")
+    add("--width", type=size, help="channels of the first stage (default: 24 for the small model, else 64)")
+    add("--embedding", type=size, help="its dimensions (default: 128 for the small model, else 512)")
     add("--optimizer", choices=RECIPES, default="muon", help="of the backbone; the head always has SGD")
-    add("--milestones", type=count, nargs="+", help="steps after which the rates fall to a tenth; None: a cosine")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rates rise; None: a twentieth of the run")
+    add("--milestones", type=count, nargs="+", help="steps after which the rates fall to a tenth (default: a cosine)")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rates rise (default: a twentieth of the run)")
     add("--jitter", type=number(float, 0, 4), default=0.4, help="strength of the augmentation; 0: flips alone")
     add("--head", choices=HEADS, default="sphereface", help="the loss")
-    add("--scale", type=number(float, 0.1, 256), help="of the cosines; None: the head's published one")
-    add("--margin", type=number(float, 0, 10), help="None: the head's published one")
+    add("--scale", type=number(float, 0.1, 256), help="of the cosines (default: the head's published one)")
+    add("--margin", type=number(float, 0, 10), help="(default: the head's published one)")
     add("--adjust", type=amount, default=0.0, help="add this times the log of a person's frequency to their logit")
     add("--head-lr", type=amount, default=1.0, help="the head's peak learning rate")
     add("--head-weight-decay", type=amount, default=5e-4, help="of the centres")
@@ -100,18 +109,18 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on; None: val")
-    add("--steps", type=count, help=f"length in updates; None: --epochs, or {STEPS} within 1 to {EPOCHS} epochs")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on (default: val)")
+    add("--steps", type=count, help=f"length in updates (default: {STEPS}, within 1 to {EPOCHS} epochs)")
+    add("--epochs", type=count, help="length in passes over the data, in place of --steps")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<the experiment's other settings>)")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--check-data", action="store_true", help="first read all of large data, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--accumulate", type=count, default=1, help="micro-batches that each process splits its samples into")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=common.WORKERS, help="decoding processes of each rank, for large data")
+    add("--workers", type=few, default=common.WORKERS, help="loader processes of each rank")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
     add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
@@ -134,18 +143,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "identify": f"{IMAGE_FLAGS} gallery",
     }
     return common.settle(parser, argv, experiment, __file__, reads)
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
 
 
 def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
@@ -187,19 +184,32 @@ def complete_settings(args: Namespace) -> None:
         raise UserError("--head softmax has no --scale: leave it out")
 
 
-def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", dict[str, dict[str, "Pairs"]]]:
+def datasets(args: Namespace) -> dict[str, Any]:
+    """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, person)."""
+    file = Path(args.data)
+    if (file / "train.rec").exists() or (file / "train.idx").exists():
+        file = file / "train.rec"
+    if file.suffix in (".rec", ".idx"):
+        return {"train": read_pack(file.with_suffix(".rec"), args)}
+    if file.suffix.lower() not in (".npz", ".npy") and file.is_file():
+        keys, labels = common.from_first_rank(read_people(file) if RANK == 0 else None)
+        return {"train": Images(file.parent, keys, labels, args)}
+    return find_splits(args.data, args)
+
+
+def open_experiment(args: Namespace) -> tuple["Images", dict[str, dict[str, "Pairs"]]]:
     """The training images and the sets of pairs. Chooses the remaining settings: `args` does not change after this."""
     complete_settings(args)
-    splits = find_people(args)
+    splits = {split: as_images(dataset, args) for split, dataset in datasets(args).items()}
     known = getattr(args, "classes", None)  # a resumed run has its people
-    args.classes = class_names({"train": splits["train"]})  # everyone, until some are held out
-    class_numbers(splits["train"], args)  # which refuses images without a person
+    args.classes = class_names(splits["train"])  # everyone, until some are held out
+    number_classes(splits["train"], args.classes)  # which refuses images without a person
     if "val" in splits and not args.old_rules and not make_pairs(strangers(splits["val"], args.classes), "val/"):
         del splits["val"]
     if "val" not in splits and args.val_fraction:
         splits |= hold_out_people(splits["train"], args)
     images = splits["train"]
-    args.classes = known or class_names({"train": images})
+    args.classes = known or class_names(images)
     least = max(2, WORLD) if args.partial_fc else 2
     if len(args.classes) < least:
         raise UserError(f"{args.data} has {len(args.classes)} people to train on: give at least {least}")
@@ -210,10 +220,10 @@ def open_experiment(args: Namespace, device: torch.device) -> tuple["Images", di
     if args.model == "small" and not given_size and max(image_shape(args)) > 64:
         args.image_size = PHOTO_SIZE
     shape = " x ".join(map(str, image_shape(args)))
-    common.say(f"{args.data}: {len(images):,} images of {len(args.classes):,} people, as {shape}")
+    common.say(f"data: {len(images):,} images of {len(args.classes):,} people, as {shape}")
     say_labels(images)
-    prepare({"train": images}, args, device)
-    return images, open_sets(splits, args, device)
+    prepare({"train": images}, args)
+    return images, open_sets(splits, args)
 
 
 # ---- Model ----
@@ -246,8 +256,7 @@ def normed_conv(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> 
     return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
-def small_layers(width: int) -> Iterator[nn.Module]:
-    inputs = 3
+def small_layers(inputs: int, width: int) -> Iterator[nn.Module]:
     for multiple, stride in [(1, 2), (2, 2), (4, 2), (4, 1), (8, 2)]:
         outputs = multiple * width
         yield normed_conv(inputs, outputs, stride)
@@ -255,7 +264,7 @@ def small_layers(width: int) -> Iterator[nn.Module]:
         inputs = outputs
 
 
-def sfnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
+def sfnet_layers(inputs: int, width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
     """SphereFace's network, in the form without BatchNorm that its published recipes use."""
 
     def conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -263,7 +272,6 @@ def sfnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
         nn.init.xavier_normal_(layer.weight)
         return nn.Sequential(layer, nn.ReLU())
 
-    inputs = 3
     for stage, depth in enumerate(depths):
         outputs = width * 2**stage
         yield conv(inputs, outputs, stride=2)
@@ -272,9 +280,9 @@ def sfnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
         inputs = outputs
 
 
-def iresnet_layers(width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
+def iresnet_layers(channels: int, width: int, depths: tuple[int, ...]) -> Iterator[nn.Module]:
     """ArcFace's network: each block starts and ends with BatchNorm, and nothing follows the sum."""
-    yield normed_conv(3, width)
+    yield normed_conv(channels, width)
     yield nn.PReLU(width)
     inputs = width
     for stage, depth in enumerate(depths):
@@ -296,17 +304,18 @@ class Backbone(nn.Module):
     To try another network, replace this class. build_model makes it, and the script uses only `forward`.
     """
 
-    def __init__(self, name: str, width: int, embedding: int, size: Iterable[int]) -> None:
+    def __init__(self, name: str, width: int, embedding: int, shape: tuple[int, ...]) -> None:
         super().__init__()
+        self.channels = 3 if shape[0] == 1 else shape[0]  # grey becomes RGB
         is_sfnet = name.startswith("sfnet")
         if name == "small":
-            layers = small_layers(width)
+            layers = small_layers(self.channels, width)
         elif is_sfnet:
-            layers = sfnet_layers(width, MODELS[name])
+            layers = sfnet_layers(self.channels, width, MODELS[name])
         else:
-            layers = iresnet_layers(width, MODELS[name])
+            layers = iresnet_layers(self.channels, width, MODELS[name])
         self.layers = nn.Sequential(*layers).eval()  # or BatchNorm would learn from the blank image
-        blank = torch.zeros(1, 3, *size).to(memory_format=torch.channels_last)
+        blank = torch.zeros(1, self.channels, *shape[1:]).to(memory_format=torch.channels_last)
         features = self.layers(blank).numel()
         dropout = 0.2 if name == "small" else 0.0
         self.output = nn.Sequential(nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, embedding))
@@ -318,7 +327,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """The (B, D) float32 embeddings, not yet normalised, of (B, C, H, W) images."""
-        images = (2 * images - 1).expand(-1, 3, -1, -1)  # grey becomes RGB
+        images = (2 * images - 1).expand(-1, self.channels, -1, -1)
         features = self.layers(images.contiguous(memory_format=torch.channels_last))
         return self.output(features).float()
 
@@ -546,14 +555,11 @@ def verification_metrics(scores: Tensor, same: Tensor, folds: Tensor) -> dict[st
 
 
 @torch.no_grad()
-def embed_faces(model: Backbone, images: "Images", batches: Iterable[Tensor], args: Namespace) -> Tensor:
-    """The unit embeddings of these batches, on the CPU."""
+def embed_faces(model: Backbone, images: "Images", args: Namespace) -> Tensor:
+    """All their unit embeddings, on every rank's CPU. The ranks share the work."""
     embedder = FaceEmbedder(model).eval()
-    device = next(model.parameters()).device
-    rows = [torch.zeros(0, args.embedding)]  # for a rank that gets no image
-    for pixels in load(images, batches, args.workers, device):
-        rows.append(embedder(pixels / 255).cpu())
-    return torch.cat(rows)
+    (embeddings,) = collect(lambda inputs, _: [embedder(inputs)], images, args, next(model.parameters()).device)
+    return embeddings
 
 
 def evaluate(model: Backbone, sets: dict[str, Pairs], args: Namespace) -> tuple[dict[str, float], Tensor]:
@@ -563,9 +569,7 @@ def evaluate(model: Backbone, sets: dict[str, Pairs], args: Namespace) -> tuple[
     row: dict[str, float] = {}
     pictures = []
     for name, pairs in sets.items():
-        images = pairs.images
-        embeddings = embed_faces(model, images, own_batches(images), args)
-        embeddings = common.gather(embeddings, len(images))  # a pair's two images may be on different ranks
+        embeddings = embed_faces(model, pairs.images, args)
         chunks = (embeddings[rows].unbind(1) for rows in pairs.rows.split(4096))
         scores = torch.cat([(first * second).sum(1) for first, second in chunks])  # (P,) cosines
         metrics = verification_metrics(scores, pairs.same, pairs.folds)
@@ -668,7 +672,7 @@ def cosine_or_milestones(step: int, steps: int, milestones: list[int] | None, wa
 
 def build_model(args: Namespace, device: torch.device) -> Backbone:
     common.seed_step(args.seed, 0)
-    model = Backbone(args.model, args.width, args.embedding, image_shape(args)[1:])
+    model = Backbone(args.model, args.width, args.embedding, image_shape(args))
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -703,10 +707,8 @@ def distribute(model: Backbone, args: Namespace, device: torch.device) -> Any:
 
 
 def train(args: Namespace, device: torch.device) -> None:
-    images, sets = open_experiment(args, device)  # `sets` has the pairs of val and of test
-    labels = class_numbers(images, args)
-    counts = labels.bincount(minlength=len(args.classes))  # of each person's images
-    labels = labels.to(device)
+    images, sets = open_experiment(args)  # `sets` has the pairs of val and of test
+    counts = number_classes(images, args.classes).bincount(minlength=len(args.classes))  # of each person's images
     model = build_model(args, device)
     head, head_optimizer = build_head(counts, args, device)
     ddp_model = distribute(model, args, device)
@@ -730,14 +732,12 @@ def train(args: Namespace, device: torch.device) -> None:
         validate(model, sets, run)
 
     steps = range(run.step + 1, args.steps + 1)
-    batches = load(images, batch_order(images, steps, args), args.workers, device)
+    batches = training_batches(images, steps, args, device)
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
-        common.seed_step(args.seed, step)
-        # On a bad image, next_batch saves the step before and ends the run.
-        inputs = jitter_faces(run.next_batch(batches) / 255, args.batch_size, args.jitter)
-        indices = common.batch_indices(len(images), args.batch_size, args.seed, step)  # of those images
-        targets = labels[indices.to(device, non_blocking=True)]
+        inputs, labels = run.next_batch(batches)  # on a bad image, this saves the step before and ends the run
+        common.seed_step(args.seed, step)  # after the loader, which seeds each sample
+        inputs = jitter_faces(inputs, args.batch_size, args.jitter)
         if step == 1:
             run.picture("inputs", torchvision.utils.make_grid(inputs[:64]))
 
@@ -745,12 +745,11 @@ def train(args: Namespace, device: torch.device) -> None:
         model.train()
         optimizer.zero_grad()
         head_optimizer.zero_grad()
-        for part, (micro_batch, sync_gradients) in enumerate(micro_batches(len(inputs), args.accumulate)):
-            ddp_model.require_backward_grad_sync = sync_gradients  # False is what no_sync() sets
+        for part, (micro_inputs, micro_labels) in enumerate(micro_batches(args.accumulate, ddp_model, inputs, labels)):
             with autocast:
-                embeddings = ddp_model(inputs[micro_batch])  # (B, D)
+                embeddings = ddp_model(micro_inputs)  # (B, D)
             lengths = common.gather(embeddings.norm(dim=1), global_size(part, args))  # AdaFace needs all ranks'
-            surrogate, loss = head(embeddings, targets[micro_batch], lengths)  # in float32, which margins need
+            surrogate, loss = head(embeddings, micro_labels, lengths)  # in float32, which margins need
             loss_weight = len(lengths) * WORLD / args.batch_size  # its share of the batch; WORLD undoes DDP's mean
             scaler.scale(surrogate * loss_weight).backward()
             run.means.add(len(embeddings), loss=loss, length_mean=lengths.mean(), length_std=lengths.std())
@@ -782,10 +781,10 @@ def train(args: Namespace, device: torch.device) -> None:
         keeping = args.keep_every and step % args.keep_every == 0
         if run.due(args.log_every):
             run.log_train(lr)
-        if keeping:
-            run.save(f"step_{step:07d}.pt")
         if stopping or validating or keeping or run.due(args.save_every):
             run.save("last.pt")
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
         if stopping:
             common.exit_stopped(step)
         if validating:
@@ -801,14 +800,12 @@ def train(args: Namespace, device: torch.device) -> None:
 # ---- Micro-batches (--accumulate) ----
 
 
-def micro_batches(count: int, accumulate: int) -> Iterator[tuple[slice, bool]]:
-    """Nearly equal parts of `count` samples, each with whether DDP exchanges gradients after it: once a step."""
-    end = 0
+def micro_batches(accumulate: int, ddp_model: Any, *tensors: Tensor) -> Iterator[list[Tensor]]:
+    """Nearly equal parts of the tensors' rows. DDP exchanges gradients after the last part alone."""
     for part in range(accumulate):
-        start = end
-        end += len(range(part, count, accumulate))
-        is_last = part == accumulate - 1
-        yield slice(start, end), is_last and WORLD > 1  # a process alone has nobody to exchange with
+        # False is what no_sync() sets, and suits a process that has nobody to exchange with.
+        ddp_model.require_backward_grad_sync = part == accumulate - 1 and WORLD > 1
+        yield [tensor.tensor_split(accumulate)[part] for tensor in tensors]
 
 
 def global_size(part: int, args: Namespace) -> int:
@@ -971,31 +968,27 @@ class ShardedHead(Head):
 # ---- Use ----
 
 
+@functools.cache
+def warn_once(text: str) -> None:
+    common.remark(f"warning: {text}")
+
+
 def open_faces(path: Path, args: Namespace) -> "Images":
     """open_inputs, with a warning if the pictures cannot be crops like those that the model was trained on."""
     images = open_inputs(path, args)
-    _, height, width = images.shape
-    sample = images.pictures(images.spaced(100), 32, strict=False)
+    _, height, width = image_shape(args)
+    sample = images.pictures(images.spaced(100), 32)
     stretches = (picture.width / picture.height * height / width for picture in sample)
-    if RANK == 0 and not all(0.8 <= stretch <= 1.25 for stretch in stretches):
+    if not all(0.8 <= stretch <= 1.25 for stretch in stretches):
         shape = "square" if height == width else f"the shape of {height} x {width}"
-        common.warn_once(f"some pictures are far from {shape}, and so no aligned faces: crop and align them first")
+        warn_once(f"some pictures are far from {shape}, and so no aligned faces: crop and align them first")
     return images
-
-
-@torch.no_grad()
-def embed_all(model: Backbone, images: "Images", args: Namespace) -> Tensor:
-    """All their unit embeddings, on every rank's CPU. The ranks share the work."""
-    embedder = FaceEmbedder(model).eval()
-    device = next(model.parameters()).device
-    rows = map_batches(lambda pixels: embedder(pixels / 255).cpu(), images, args.workers, device)
-    return torch.cat(list(rows))
 
 
 def embed_path(model: Backbone, path: Path, args: Namespace) -> tuple[Tensor, np.ndarray]:
     """The embeddings of an image, a folder or an array file, and the images' names."""
     images = open_faces(path, args)
-    return embed_all(model, images, args), images.keys.astype(str)
+    return embed_faces(model, images, args), images.keys.astype(str)
 
 
 def saved_threshold(checkpoint: dict[str, Any], args: Namespace) -> float:
@@ -1021,12 +1014,12 @@ def identify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> No
     threshold = saved_threshold(checkpoint, args)
     gallery = open_faces(args.gallery, args)
     people = gallery.labels
-    if people is None or "" in people or len(named_splits(set(people))) > 1:
+    if "" in people or len(named_splits(set(people))) > 1:
         raise UserError(
             f"--gallery {args.gallery} must hold a sub-folder for each person, and no loose images or splits"
         )
     embeddings, files = embed_path(model, args.identify, args)
-    references = embed_all(model, gallery, args)
+    references = embed_faces(model, gallery, args)
     files_left = iter(files)
     for chunk in embeddings.split(256):  # all cosines at once might not fit in memory
         similarities, nearest = (chunk @ references.T).max(1)
@@ -1035,14 +1028,12 @@ def identify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> No
             common.print_row(file=next(files_left), name=people[row], similarity=similarity, known=known)
 
 
-def write_arrays(file: Path, source: Path, use: str, **arrays: Any) -> None:
+def write_arrays(file: str | Path, use: str, **arrays: Any) -> None:
     """A .npz file, which may replace only an earlier one of the same `use`. Rank 0 writes it."""
     if RANK != 0:
         return
-    if file.exists() and file.samefile(source):
-        raise UserError(f"--to {file} is the input: give another name")
-    mark = common.claim_outputs([file], use)
-    with common.whole_file(file) as stream:
+    mark = common.claim_outputs([Path(file)], use)
+    with common.whole_file(Path(file)) as stream:
         np.savez(stream, **arrays)
         with zipfile.ZipFile(stream, "a") as archive:
             archive.comment = mark.encode()
@@ -1052,33 +1043,25 @@ def write_arrays(file: Path, source: Path, use: str, **arrays: Any) -> None:
 # ---- People and their labels ----
 
 
-def class_names(data: "Splits") -> list[str]:
-    """The sorted labels of train, and of a val split that was cut from it."""
-    source = data["train"].source
-    labels = [images.labels for images in data.values() if images.source is source and images.labels is not None]
-    return list(map(str, np.unique(np.concatenate(labels)))) if labels else []
+def class_names(images: "Images") -> list[str]:
+    return list(map(str, np.unique(images.labels)))
 
 
-def class_numbers(images: "Images", args: Namespace) -> Tensor:
-    """Labels go by name, so a split that lacks a class does not shift the others."""
-    if images.labels is None:
-        raise UserError(f"{args.data} has images without labels: give train_labels and the like, one for each")
-    if images.labels.dtype.kind == "f" and np.isnan(images.labels).any():
-        raise UserError(f"{args.data} has labels that are NaN: remove those rows")
+def number_classes(images: "Images", classes: list[str]) -> Tensor:
+    """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
     if "" in names:
-        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
-        remedy = "put each into a sub-folder that is named after its class"
-        if "labels" in args:  # a flag that not every script has
-            tables = [*Path(args.data).glob("*.[ct]sv"), *Path(str(images.source)).glob("*.txt")]
-            remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
-        raise UserError(f"{loose}: {remedy}")
-    numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(set(names) - set(numbers))
+        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
+        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
+        raise UserError(f"{problem}: {remedy}")
+    if images.labels.dtype.kind == "f" and "nan" in names:
+        raise UserError("some labels are NaN: remove those rows")
+    unknown = sorted(set(names) - set(classes))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"--data {args.data} has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
-    return torch.tensor([numbers[name] for name in names])
+        raise UserError(f"--data has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
+    images.numbers = {name: place for place, name in enumerate(classes)}
+    return torch.tensor([images.numbers[name] for name in names])
 
 
 def read_lines(file: Path) -> list[str]:
@@ -1119,8 +1102,8 @@ def read_fields(file: Path) -> Iterator[tuple[str, list[str]]]:
             yield f"{file}, line {number}", fields
 
 
-def read_people(file: Path) -> "Images":
-    """A list of `path identity` lines, whose paths start beside it."""
+def read_people(file: Path) -> np.ndarray:
+    """The two columns of a list of `path identity` lines, whose paths start beside it."""
     rows = []
     for place, fields in read_fields(file):
         if len(fields) != 2:
@@ -1131,31 +1114,13 @@ def read_people(file: Path) -> "Images":
         rows.append(fields)
     if not rows:
         raise UserError(f"{file} is empty: it needs `path identity` lines")
-    keys, labels = np.array(sorted(rows), object).T
-    sizes = np.array([os.path.getsize(file.parent / key) for key in keys])
-    return Images(file.parent, keys, labels, common.hash32(keys.tolist()), marks=sizes)
-
-
-def find_people(args: Namespace) -> "Splits":
-    """Any file but an array is a pack or a list of people, and never reaches find_splits."""
-    file = Path(args.data)
-    if (file / "train.rec").exists() or (file / "train.idx").exists():
-        images = read_pack(file / "train.rec")
-    elif file.suffix in (".rec", ".idx") and file.is_file():
-        images = read_pack(file.with_suffix(".rec"))
-    elif file.suffix.lower() not in (".npz", ".npy") and file.is_file():
-        images = share_listing({"train": read_people(file)} if RANK == 0 else {})["train"]
-    else:
-        return find_splits(args.data, args)
-    images.pixel_range = args.pixel_range
-    images.centre_crop = args.centre_crop
-    return {"train": images}
+    return np.array(sorted(rows), object).T
 
 
 def hold_out_people(images: "Images", args: Namespace) -> "Splits":
     """Split off whole people by a hash of their names, so that adding one moves no other; but at least two."""
     hashes = np.array([common.hash32(name) for name in args.classes])
-    labels = class_numbers(images, args).numpy()
+    labels = number_classes(images, args.classes).numpy()
     second_lowest = np.sort(hashes)[:2].max()
     held_people = (hashes < args.val_fraction * 2**32) | (hashes <= second_lowest)
     if (~held_people).sum() < 2:
@@ -1169,8 +1134,7 @@ def hold_out_people(images: "Images", args: Namespace) -> "Splits":
 
 def strangers(images: "Images", trained: Iterable[str]) -> "Images":
     """The images of people who are not trained on. The others would flatter the scores and the threshold."""
-    labels = np.broadcast_to(np.array(images.labels, str), len(images))  # which may be None
-    return images.subset(~np.isin(labels, list(trained)))
+    return images.subset(~np.isin(images.labels.astype(str), list(trained)))
 
 
 def trained_people(splits: "Splits", args: Namespace) -> set[str]:
@@ -1179,7 +1143,7 @@ def trained_people(splits: "Splits", args: Namespace) -> set[str]:
     images = splits.get("train")
     if images and images.keys.dtype == object:  # names of files, not rows of an array or places in a pack
         people_in = defaultdict(set)
-        for key, label in zip(images.keys, np.asarray(images.labels), strict=True):
+        for key, label in zip(images.keys, images.labels, strict=True):
             folder = os.path.basename(os.path.dirname(key))
             people_in[folder].add(label)
         names |= {folder for folder, people in people_in.items() if len(people) == 1}  # a shared folder names nobody
@@ -1208,15 +1172,15 @@ def lfw_files(person: str, number: str) -> list[str]:
     return [f"{person}/{person}_{int(number):04d}{extension}" for extension in (".jpg", *sorted(EXTENSIONS))]
 
 
-def read_pairs(file: Path, data: Path) -> Pairs:
+def read_pairs(file: Path, args: Namespace) -> Pairs:
     """LFW's `name i j` and `name i name j` lines, `label path path`, `path path label`, or `path label` twice.
 
     A header of two numbers sets the folds.
     """
     if file.suffix.lower() == ".bin":
-        return read_packed_pairs(file)
+        return read_packed_pairs(file, args)
     roots = [file.parent]
-    roots += [sub for sub in sorted(data.glob("*")) if sub.name.lower() in SPLIT_NAMES["val"]]
+    roots += [sub for sub in sorted(Path(args.data).glob("*")) if sub.name.lower() in ("val", "valid", "validation")]
     header: list[int] = []
     same: list[bool] = []
     rows = []
@@ -1255,8 +1219,7 @@ def read_pairs(file: Path, data: Path) -> Pairs:
     if len(set(same)) < 2:
         raise UserError(f"{file} needs pairs both of one person and of two")
     people = [path.parent.name for path in numbers]
-    sizes = np.array([path.stat().st_size for path in numbers])
-    images = Images(file.parent, np.array(list(numbers), object), np.array(people, object), marks=sizes)
+    images = Images(file.parent, np.array(list(numbers), object), np.array(people, object), args)
     places = torch.arange(len(same))
     has_folds = len(header) == 2 and header[0] > 1
     folds = places // (2 * header[1]) if has_folds else places % 10  # interleaved, as a list may be sorted by label
@@ -1266,8 +1229,7 @@ def read_pairs(file: Path, data: Path) -> Pairs:
 def make_pairs(images: "Images", split: str) -> Pairs | None:
     """Each image with the next four of its person, up to 20,000 pairs, and as many pairs of different people."""
     count = len(images)
-    labels = np.zeros(count) if images.labels is None else images.labels
-    _, people, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    _, people, sizes = np.unique(images.labels, return_inverse=True, return_counts=True)
     order = np.argsort(people, kind="stable")  # first, second and stranger are places in this order
     people = people[order]
     ends = sizes.cumsum()[people]  # the place after the last image of each image's person
@@ -1289,7 +1251,7 @@ def make_pairs(images: "Images", split: str) -> Pairs | None:
     return Pairs(images.subset(used), torch.from_numpy(rows).view(-1, 2), places < len(first), places % 10)
 
 
-def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[str, dict[str, Pairs]]:
+def open_sets(splits: "Splits", args: Namespace) -> dict[str, dict[str, Pairs]]:
     """The named sets of pairs of val and of test, where there are any. The lists of --pairs take the place of val."""
     sets = {}
     if args.pairs:
@@ -1297,7 +1259,7 @@ def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[s
         names = [file.stem for file in files]
         if len(set(names)) < len(names):
             names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
-        sets["val"] = {name: read_pairs(file, Path(args.data)) for name, file in zip(names, files, strict=True)}
+        sets["val"] = {name: read_pairs(file, args) for name, file in zip(names, files, strict=True)}
     for split in ("val", "test"):
         if split in splits and split not in sets:
             images = splits[split] if args.old_rules else strangers(splits[split], args.classes)
@@ -1308,15 +1270,14 @@ def open_sets(splits: "Splits", args: Namespace, device: torch.device) -> dict[s
     trained = trained_people(splits, args)
     for named in sets.values():
         for name, pairs in named.items():
-            pairs.images.pixel_range = args.pixel_range
-            pairs.images.centre_crop = args.centre_crop
             check_depth(pairs.images)
-            listed = replace(pairs.images)  # keeps sizes as its marks, as train does if it streams
-            prepare({name: pairs.images}, args, device)
+            prepare({name: pairs.images}, args)
             if "train" in splits:
-                warn_of_copies(splits["train"], listed if splits["train"].held is None else pairs.images, name)
+                train = splits["train"]  # whose ids, if it is large, are by name and size
+                alike = pairs.images if train.small else replace(pairs.images, ids=name_and_size(pairs.images))
+                warn_of_copies(train, alike, name)
             common.say(f"{name}: {len(pairs.same):,} pairs of {len(pairs.images):,} images")
-            seen = trained.intersection(class_names({"train": pairs.images}))
+            seen = trained.intersection(class_names(pairs.images))
             if seen:
                 people = f"{len(seen)} people of {name}, such as {min(seen)},"
                 if args.pairs and named is sets["val"] and not (args.eval or args.old_rules):
@@ -1331,7 +1292,7 @@ def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
         return {}
     if os.path.abspath(args.data) != os.path.abspath(saved["data"]):
         args.pairs = None  # the run's lists belong to its own data
-    splits = find_people(args)
+    splits = {split: as_images(dataset, args) for split, dataset in datasets(args).items()}
     if "train" not in splits:
         return splits
     unseen = strangers(splits.pop("train"), args.classes)
@@ -1423,10 +1384,10 @@ def list_records(file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return keys[is_image], offsets[is_image], people.astype(int)
 
 
-def read_pack(file: Path) -> "Images":
+def read_pack(file: Path, args: Namespace) -> "Images":
     """The images of a RecordIO file, by their keys. They stay on the disk."""
     common.say(f"listing the records of {file}")
-    keys, offsets, people = common.from_first_rank(list_records(file) if RANK == 0 else None, patient=True)
+    keys, offsets, people = common.from_first_rank(list_records(file) if RANK == 0 else None)
 
     def read(key: int) -> bytes:
         row = keys.searchsorted(key)
@@ -1436,8 +1397,7 @@ def read_pack(file: Path) -> "Images":
             raise UserError(f"record {key} of {file} is in another person's range: remove its line from the .idx")
         return image
 
-    checksum = common.hash32(zlib.crc32(offsets), file.stat().st_size)
-    return packed_images(read, file, keys, people, checksum)
+    return packed_images(read, file, keys, people, args)
 
 
 def packed_images(read: Callable[[int], bytes], file: Path, *fields: Any) -> "Images":
@@ -1446,8 +1406,8 @@ def packed_images(read: Callable[[int], bytes], file: Path, *fields: Any) -> "Im
     class PackedImages(Images):  # defined here, since Images comes further down
         def picture(self, index: int, least_side: int) -> Image.Image:
             key = self.keys[index]
-            packed: Any = PackedFile(read(key), f"image {key} of {file}")
-            return read_image(packed, least_side, self.pixel_range)
+            packed: Any = PackedFile(read(key), f"image {abs(key)} of {file}")
+            return read_image(packed, least_side, self.args.pixel_range)
 
     return PackedImages(file, *fields)
 
@@ -1473,11 +1433,12 @@ class PlainUnpickler(pickle.Unpickler):
         raise ValueError(f"it holds {module}.{name}, which cannot be loaded safely")
 
 
-def read_packed_pairs(file: Path) -> Pairs:
+def read_packed_pairs(file: Path, args: Namespace) -> Pairs:
     """lfw.bin and its siblings: a pickle of 2P encoded images, and P truths of whether two in a row show one person."""
     try:
-        raw = file.read_bytes()
-        encoded, same = PlainUnpickler(io.BytesIO(raw), encoding="bytes").load()  # Python 2's str is bytes
+        encoded, same = PlainUnpickler(
+            io.BytesIO(file.read_bytes()), encoding="bytes"
+        ).load()  # Python 2's str is bytes
         contents = [memoryview(image).tobytes() for image in encoded]
         if len(contents) != 2 * len(same) or set(same) != {False, True}:
             raise ValueError("it needs two images for each pair, and pairs both of one person and of two")
@@ -1485,9 +1446,9 @@ def read_packed_pairs(file: Path) -> Pairs:
         raise UserError(f"cannot read {file} as lists of bytes and of booleans ({error}): give such a file") from None
     first_place: dict[bytes, int] = {}  # so that each image is embedded once
     places = [first_place.setdefault(content, place) for place, content in enumerate(contents)]
-    keys, rows = np.unique(places, return_inverse=True)
-    images = packed_images(contents.__getitem__, file, keys, None, zlib.crc32(raw))
-    images.marks = np.full(len(keys), -2)  # no file's size, or these would pass for a pack's records of the same keys
+    used, rows = np.unique(places, return_inverse=True)
+    keys = ~used  # negative, or these would pass for a pack's records of the same keys
+    images = packed_images(lambda key: contents[~key], file, keys, np.full(len(keys), ""), args)
     is_same = torch.tensor(list(same)).bool()
     return Pairs(images, torch.from_numpy(rows).view(-1, 2), is_same, torch.arange(len(same)) % 10)
 
@@ -1499,9 +1460,12 @@ def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Fa
     """The trained model, in eval mode, which takes (B, C, H, W) pixels from 0 to 1 to the embeddings of --embed."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
-        model = build_model(args, torch.device(device))
+        model: Any = build_model(args, torch.device(device))
     model.load_state_dict(common.load_checkpoint(checkpoint)["model"])
-    return FaceEmbedder(model).eval()
+    model = FaceEmbedder(model)
+    model.preprocess = functools.partial(preprocess, args, device)
+    model.classes = args.classes
+    return model.eval()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -1517,7 +1481,7 @@ def main(argv: list[str] | None = None) -> None:
         model.load_state_dict(checkpoint["model"])
         if args.eval:
             splits = splits_to_score(args, checkpoint["args"])
-            sets = open_sets(splits, args, device)
+            sets = open_sets(splits, args)
             if not sets:
                 raise UserError(f"{args.data} has nothing to score: give --pairs, or people who were not trained on")
             split = "test" if "test" in sets else "val"
@@ -1529,96 +1493,109 @@ def main(argv: list[str] | None = None) -> None:
             identify(model, checkpoint, args)
         else:
             embeddings, files = embed_path(model, args.embed, args)
-            write_arrays(Path(args.to), args.embed, args.use, embeddings=embeddings.numpy(), files=files)
+            write_arrays(args.to, args.use, embeddings=embeddings.numpy(), files=files)
 
 
 # ---- Appendix: opening data ----
 # The experiment ends here, and you can stop reading. What follows is the same in every script. It offers:
-#   open_data     the splits of --data, as a dict of Images with train, and val and test where there are any
-#   open_inputs   the Images that a trained model is used on
-#   batch_order   this rank's indices at each training step; own_batches gives them for one pass
-#   load          the (B, C, H, W) uint8 pixels of such indices, on the device
-#   map_batches   a function's results on all of some Images, with the work shared among the ranks
+#   find_splits       the Datasets in a named set, a folder or an array file
+#   open_data         such Datasets, or yours, as Images: train, and val and test where there are any
+#   open_inputs       the Images that a trained model is used on
+#   training_batches  this rank's images and labels at each step, from a DataLoader
+#   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLITS = ("train", "val", "test")
 SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
-NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
-EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
+NOT_STILLS = "BUFR EPS FLI GRIB HDF5 IPTC MPEG PALM PDF WMF"
+EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS.split()}
 IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs reads
 DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
-HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
+FULL_SIZE = 2**16  # a least_side to which nothing is reduced
+SMALL_BYTES = 2**28  # data up to this size is read before the first step, and recognised by its pixels
+HELD_BYTES = max(common.spare_memory() // 4, SMALL_BYTES)  # a split that fits in this is decoded only once
 
 
 @dataclass
 class Images(Dataset):
-    """One split: the files `keys` of a folder, or the rows `keys` of an array. Indexing gives (B, C, H, W) uint8."""
+    """One split: the files `keys` of a folder, or the rows `keys` of an array. `args` says how to read them."""
 
-    source: Path | np.ndarray
+    source: Any
     keys: np.ndarray
-    labels: np.ndarray | None = None  # class names or numbers
-    checksum: int = 0
-    shape: tuple[int, ...] = ()
-    held: Tensor | None = None
-    marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
-    pixel_range: list[float] | None = None
-    centre_crop: bool = False
-    groups: np.ndarray | None = None  # alike for images that belong on one side of a split, such as a patient's
+    labels: np.ndarray  # class names or numbers, and "" where there is none
+    args: Namespace
+    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else its name and size
+    groups: Any = None  # alike for images that belong on one side of a split, such as a patient's
+    numbers: Any = None  # a dict of what a sample carries for each label
+    transform: Callable = torch.as_tensor
+    least_side: int = 0  # if set, images keep their own shape, and large ones are reduced to no less than this
+    memo: Any = None  # `decode`, with a memory
+    small: bool = False
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        channels, height, width = self.shape
-        pixels = np.empty((len(indices), height, width, channels), np.uint8)
-        if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
-            return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
-        for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
-            picture = ImageOps.fit(picture, (width, height)) if self.centre_crop else picture.resize((width, height))
-            pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
-        return torch.from_numpy(pixels).movedim(3, 1)
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        """A (C, H, W) image, and the number of its class."""
+        image, label = self.sample(index)
+        return self.transform(image), self.numbers[str(label)] if self.numbers else 0
+
+    def sample(self, index: int) -> tuple[Tensor, Any]:
+        channels, height, width = image_shape(self.args)
+        if getattr(self.source, "shape", ())[1:] == (height, width, channels):
+            pixels = np.array(self.source[self.keys[index]])
+        else:
+            pixels = (self.memo or self.decode)(index)
+        return torch.from_numpy(pixels.transpose(2, 0, 1)), self.labels[index]
+
+    def decode(self, index: int) -> np.ndarray:
+        """(H, W, C) uint8, which depend on the file and the settings alone."""
+        channels, height, width = image_shape(self.args)
+        picture = self.picture(index, self.least_side or 2 * max(height, width))
+        if self.least_side:
+            picture = picture.reduce(max(min(picture.size) // self.least_side, 1))
+        elif self.args.centre_crop:
+            picture = ImageOps.fit(picture, (width, height))
+        else:
+            picture = picture.resize((width, height))
+        return np.atleast_3d(np.array(picture.convert("L" if channels == 1 else "RGB")))
 
     def picture(self, index: int, least_side: int) -> Image.Image:
-        """An image of any size. Another kind of source, such as a Dataset, needs to override only this."""
         key = self.keys[index]
-        if isinstance(self.source, Path):
-            return read_image(self.source / key, least_side, self.pixel_range)
-        return to_pil_image(self.source[key]).convert("RGB")
+        if isinstance(self.source, np.ndarray):
+            return to_pil_image(self.source[key]).convert("RGB")
+        return read_image(self.source / key, least_side, self.args.pixel_range)
 
-    def pictures(self, indices: Tensor, least_side: int, strict: bool = True) -> Iterator[Image.Image]:
-        """Those that can be read. If `strict`, one error then names all the others."""
-        problems = []
+    def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
+        """For a look at the data: those that can be read."""
         for index in indices.tolist():
-            try:
+            with contextlib.suppress(UserError):
                 yield self.picture(index, least_side)
-            except UserError as error:
-                problems.append(str(error))
-        if problems and strict:
-            raise UserError("\n".join(problems))
 
-    def subset(self, mask: np.ndarray) -> "Images":
-        columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
-        return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
-
-    def digest(self, index: int, most: int) -> int:
-        """Alike for copies: a hash of an image's size, and of up to `most` bytes from its middle."""
+    def digest(self, index: int) -> int:
+        """Alike for copies. Of a large image only 16 KiB from the middle count, unless those are nearly blank."""
         key = self.keys[index]
-        if isinstance(self.source, Path):
-            size = (self.source / key).stat().st_size
-            middle = np.fromfile(self.source / key, np.uint8, min(most, size), offset=max(size - most, 0) // 2)
-        else:
-            size = self.source[key].size
-            middle = self.source[key].ravel()[max(size - most, 0) // 2 :][:most]
-        hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
-        return int(hashed.hexdigest(), 16) + size
+        content: Any = np.zeros(0)
+        with contextlib.suppress(ValueError):  # an empty file, which is named when it is decoded
+            content = np.memmap(self.source / key, mode="r") if isinstance(key, str) else self.source[key].ravel()
+        middle = content[len(content) // 2 :][: 2**14]
+        if len(content) > 2**15 and len(np.unique(middle)) > 200:
+            content = middle
+        return int(hashlib.blake2b(content.data, digest_size=7).hexdigest(), 16)  # small PNGs all have one CRC
+
+    def subset(self, rows: np.ndarray) -> "Images":
+        ids = None if self.ids is None else self.ids[rows]
+        return replace(self, keys=self.keys[rows], labels=self.labels[rows], ids=ids, groups=None, memo=None)
+
+    def unscaled(self, least_side: int) -> "Images":
+        """The same images with the detail that crops need."""
+        images = replace(self, least_side=least_side, small=False)
+        images.memo = remember(images.decode, len(self), 24 * least_side**2)
+        return images
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
         return torch.arange(0, len(self), math.ceil(len(self) / most))
-
-    def in_order(self) -> tuple[Tensor, ...]:
-        """The indices of all the images, in batches."""
-        return torch.arange(len(self)).split(self.batch_size)
 
     @property
     def names(self) -> list[str]:
@@ -1627,152 +1604,199 @@ class Images(Dataset):
     @property
     def batch_size(self) -> int:
         """For passes without gradients."""
-        return max(1, min(256, 2**21 // math.prod(self.shape[1:])))
+        return 1 if self.least_side else max(1, min(256, 2**21 // math.prod(image_shape(self.args)[1:])))
+
+
+class OwnImages(Images):
+    """The rows `keys` of a Dataset of yours. Nothing of it is kept, so its __getitem__ runs for every sample."""
+
+    def sample(self, index: int) -> tuple[Tensor, Any]:
+        image, label = image_and_label(self.source[int(self.keys[index])])
+        return image if self.least_side else resize(image, image_shape(self.args)[1:]), label
+
+    def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
+        return iter([])
+
+    def digest(self, index: int) -> int:
+        return self.ids[index]
 
 
 Splits = dict[str, Images]
 
 
-def check_tiff(file: Path) -> None:
-    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
-    with Image.open(file) as opened:
-        if opened.mode == "RGBA" and np.mean(np.asarray(opened)[..., 3] % 255 > 0) > 0.5:
-            raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
-        first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(opened))
-        if max(others, default=0) >= first:
-            raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+def image_and_label(sample: Any) -> tuple[Tensor, Any]:
+    image, label, *_ = [*sample, ""] if isinstance(sample, tuple | list) else [sample, ""]
+    if not isinstance(image, Tensor) or image.ndim != 3:
+        raise UserError(f"a Dataset must give a (C, H, W) tensor, or that and a label, and not {image!r:.60}")
+    return image, np.asarray(label if np.ndim(label) == 0 else "")
 
 
-def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
+def as_images(dataset: Any, args: Namespace) -> Images:
+    """Read a Dataset of yours once, for its labels and its copies. Its first image sets the shape."""
+    if isinstance(dataset, Images):
+        return dataset
+
+    def describe(index: int) -> tuple[int, Any]:
+        image, label = image_and_label(dataset[index])
+        return int(hashlib.blake2b(image.numpy().tobytes(), digest_size=7).hexdigest(), 16), label
+
+    ids, labels = read_all(describe, len(dataset), args)
+    first, _ = image_and_label(dataset[0])
+    if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
+        common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
+    args.channels, *size = first.shape
+    args.image_size = args.image_size or size
+    return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
+
+
+def remember(decode: Callable, count: int, most_bytes: int) -> Callable:
+    """Keep each result that fits its share of HELD_BYTES, in memory that the loader's workers share."""
+    room = min(HELD_BYTES // count, most_bytes + 256)
+    slots = np.ndarray((count, room), np.uint8, mmap.mmap(-1, count * room + 1))  # pages cost nothing until used
+    is_kept = mmap.mmap(-1, count)
+
+    def recall(index: int) -> np.ndarray:
+        if is_kept[index]:
+            return pickle.loads(slots[index])  # which only the lines below have written
+        pixels = decode(index)
+        if pixels.size + 256 <= room:
+            content = np.frombuffer(pickle.dumps(pixels), np.uint8)
+            slots[index, : len(content)] = content
+            is_kept[index] = True
+        return pixels
+
+    return recall
+
+
+def read_image(file: Any, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave long histories there
     try:
-        with Image.open(file) as opened:
-            if math.prod(opened.size) > 100_000_000:
-                raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            if opened.format == "TIFF":
-                check_tiff(file)
-            deep_colour = re.search(r"RGB.?;16", str(opened.tile))
-            if deep_colour and pixel_range:
-                raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
-            opened.draft(None, (least_side, least_side))
-            opened.load()
-            with contextlib.suppress(Exception):  # the pixels are sound, whatever the metadata is
-                ImageOps.exif_transpose(opened, in_place=True)
-            image = opened.copy()
-        deep = image.mode[0] in "IF"
-        if deep:  # Pillow's own conversion clips at 255
-            low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
-            levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any():
-                raise ValueError("some of its values are NaN")
-            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
-                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
-            image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
-            paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
-            image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
-        image.info["deep"] = deep or deep_colour is not None
-        return image.convert("RGB")
-    except UserError:
-        raise
+        with Image.open(file) as image:
+            if math.prod(image.size) > 100_000_000:
+                raise ValueError("it has over 100 megapixels")
+            if re.search(r"RGB.?;16", str(image.tile)):
+                image.info["deep"] = True
+                if pixel_range:
+                    raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
+            if image.format == "TIFF":
+                check_tiff(image)
+            image.draft(None, (least_side, least_side))
+            return as_viewed(image, pixel_range)
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
 
+def check_tiff(image: Image.Image) -> None:
+    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
+    first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(image))
+    if max(others, default=0) >= first:
+        raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+    image.seek(0)
+    if image.mode == "RGBA" and np.mean(np.asarray(image)[..., 3] % 255 > 0) > 0.5:
+        raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
+
+
+def as_viewed(image: Image.Image, pixel_range: list[float] | None) -> Image.Image:
+    """Upright, opaque and in RGB of 8 bits. Its info says whether it was `deep`, with more bits than that."""
+    image.load()
+    with contextlib.suppress(Exception):  # the pixels are sound, whatever the metadata is
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode[0] in "IF":  # Pillow's own conversion clips at 255
+        low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
+        levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
+        if pixel_range:
+            levels = levels.clip(0, 255)
+        if not 0 <= levels.min() <= levels.max() <= 255:
+            raise ValueError(f"it has values that are NaN or outside {low} to {high}; for those, give --pixel-range")
+        image = Image.fromarray(levels.astype(np.uint8))
+        image.info["deep"] = True
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
+        paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
+        image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
+    return image.convert("RGB")
+
+
 def check_depth(images: Images) -> None:
     """Refuse images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
-    if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
+    pixel_range = images.args.pixel_range
+    if pixel_range and not pixel_range[0] < pixel_range[1]:
         raise UserError("--pixel-range takes the value of black and then a larger one of white")
-    sample = list(images.pictures(images.spaced(20), 32, strict=False))
-    deep = [picture for picture in sample if picture.info.get("deep")]
-    if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
-        problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
-        raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
+    sample = list(images.pictures(images.spaced(20), 32))
+    deep = [picture.getextrema() for picture in sample if "deep" in picture.info]
+    if deep and not pixel_range and np.ptp(deep) < 100:
+        raise UserError(f"{images.source} has over 8 bits but uses few: give a range, such as --pixel-range 0 4095")
     if sample and np.max([picture.getextrema() for picture in sample]) == 1:
         raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
 
-def list_images(folder: Path) -> Images:
-    """Every image under a folder, in sorted order. Its label is its top sub-folder, or "" if it lies loose."""
-    sizes = {}
+def walk(folder: Any, above: tuple = ()) -> Iterator[str]:
+    """The relative names of the files under a folder. Links are followed, but not to a parent, which has no end."""
+    above = (*above, os.path.realpath(folder))
+    for entry in os.scandir(folder):
+        if entry.is_file() or entry.name.startswith((".", "__MACOSX")):
+            yield entry.name
+        elif not entry.is_dir():
+            common.remark(f"passed over the dangling link {entry.name} in {os.fspath(folder)}")
+        elif os.path.realpath(entry) not in above:
+            yield from (f"{entry.name}/{name}" for name in walk(entry, above))
+
+
+def list_images(folder: Path, args: Namespace) -> Images:
+    """Every image under a folder, in sorted order. Its label is its top sub-folder."""
+    names = []
     skipped = Counter[str]()
-
-    def visit(directory: Any, prefix: str, above: set) -> None:
-        real = os.path.realpath(directory)
-        if real in above:  # a link to a parent would never end
-            return
-        for entry in os.scandir(directory):
-            name = entry.name
-            extension = os.path.splitext(name)[1].lower()
-            if name.startswith(".") or name == "__MACOSX":
-                skipped["hidden"] += 1
-            elif entry.is_dir():
-                visit(entry, f"{prefix}{name}/", above | {real})
-            elif entry.is_symlink() and not os.path.exists(entry):
-                skipped[f"dangling link {prefix}{name}"] += 1
-            elif extension in EXTENSIONS:
-                sizes[prefix + name] = entry.stat().st_size
-                if len(sizes) % 100_000 == 0:
-                    common.remark(f"{folder}: {len(sizes):,} images so far")
-            else:
-                skipped[extension or "without extension"] += 1
-
-    visit(folder, "", set())
+    listing = sorted(common.progress(walk(folder), f"listing {folder}")) if RANK == 0 else []
+    for name in common.from_first_rank(listing):  # one rank lists, to spare a shared disk
+        kind = "hidden" if re.search(r"(^|/)(\.|__MACOSX)", name) else os.path.splitext(name)[1].lower()
+        if kind in EXTENSIONS:
+            names.append(name)
+        else:
+            skipped[kind or "without extension"] += 1
     if skipped:
         common.remark(f"{folder}: passed over " + ", ".join(f"{skipped[kind]} {kind}" for kind in sorted(skipped)))
-    if not sizes:
+    if not names:
         raise UserError(f"no images in {folder}: it needs files such as .jpg, .png or .tif")
-    names = sorted(sizes)
     top = names[0].split("/")[0]
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
-    labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
-    checksum = common.hash32(sorted(sizes.items()))
-    marks = np.array([sizes[name] for name in names])
-    return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
+    labels = [os.path.dirname(name[start:]).split("/")[0] for name in names]
+    if not args.old_rules:  # a Mac spells accents in another way
+        labels = [unicodedata.normalize("NFC", label) for label in labels]
+    return Images(folder, np.array(names, object), np.array(labels, object), args)
 
 
 def named_splits(names: Iterable[str]) -> dict[str, str]:
-    """Of the names of folders side by side, those that are splits, by split. Of several, the shortest is taken."""
+    """Of names side by side, those that are splits, by split. Of several, the shortest is taken."""
     found = {}
     for name in sorted(sorted(names), key=len, reverse=True):
         match = re.search(f"(?<![a-z]){SPLIT_LIKE}", name.lower())
         if match:
             found[match[1]] = name
     if len(found) > 1:
-        return {split: found[split] for split in SPLIT_NAMES if split in found}
+        return {split: found[split] for split in SPLITS if split in found}
     return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
-def list_splits(folder: Path, old_rules: bool) -> Splits:
-    for entry in folder.iterdir():
-        if named_splits([entry.name]) and not entry.exists():
-            raise UserError(f"{entry} is a link to {entry.readlink()}, which is missing: mount it, or remove the link")
-    subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
+def list_splits(folder: Path, args: Namespace) -> Splits:
+    entries = [entry for entry in folder.glob("[!.]*") if entry.name != "__MACOSX"]
+    subs = [entry.name for entry in entries if not entry.is_file()]  # a dangling link too, which fails when listed
     found = named_splits(subs)
-    others = [name for name in subs if name not in found.values()]
-    if "train" not in found and others:
-        found = {}
-    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
-        found = {}  # alone, a folder such as train_images only wraps the rest
-    if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
-        found = {}  # class folders, of which one is called train
-    if found:
-        others += [file.name for file in folder.iterdir() if file.suffix.lower() in EXTENSIONS or not file.exists()]
-    if found and others:
-        common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
-    splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if old_rules:
-        return splits
-    if "train" in splits:
-        check_layout(splits["train"])
-    for images in splits.values():  # a Mac spells accents in another way
-        images.labels = np.array([unicodedata.normalize("NFC", label) for label in np.asarray(images.labels)], object)
-    return splits
+    train = found.get("train", "")
+    has_others = len(subs) > len(found)
+    if list(found) == ["train"]:  # it may be a class that is called so, or a folder such as train_images
+        is_class = has_others and not any(map(Path.is_dir, (folder / train).iterdir()))
+        if is_class or train.lower() not in ("train", "training"):
+            found = {}
+    if not found or (has_others and not train):
+        return {"train": list_images(folder, args)}
+    beside = sorted(entry.name for entry in entries if entry.name not in found.values())
+    if beside:
+        common.remark(f"{folder}: passed over {', '.join(beside[:9])}, beside the splits")
+    return {split: list_images(folder / name, args) for split, name in found.items()}
 
 
 def check_layout(train: Images) -> None:
@@ -1781,84 +1805,63 @@ def check_layout(train: Images) -> None:
     for directory in set(map(os.path.dirname, train.keys)):
         for path in [Path(directory), *Path(directory).parents][:-1]:
             children[path.parent].add(path.name)
-    for parent in sorted(children, reverse=True):
-        names = sorted(children[parent])
-        problem = f"{train.source / parent} holds {', '.join(names[:9])}"
+    for parent, names in sorted(children.items(), reverse=True):
+        problem = f"{train.source / parent} holds {', '.join(sorted(names)[:9])}"
         all_like_splits = all(re.match(r"(?i:(train|val|test)(ing|id|idation)?)(?![a-z])", name) for name in names)
         if named_splits(names).keys() - {"train"} or (all_like_splits and len(names) > 1):
-            remedy = "give --data a folder with train beside val or test, or rename them"
-            raise UserError(f"{problem}, which would all be trained on: {remedy}")
+            raise UserError(f"{problem}, which would all be trained on: give --data a folder with train beside val")
         if len(names) > 1 and {"images", "imgs"} & set(map(str.lower, names)):
             raise UserError(f"{problem}, which would all be taken for images: give --data a folder of images alone")
 
 
-def share_listing(splits: Splits) -> Splits:
-    """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
-    for images in splits.values():
-        files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
-        sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
-        images.checksum = common.hash32(images.checksum, sizes)
-    return splits
-
-
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
+    """An array of Python objects, which would need pickled code, stands as an empty one."""
     try:
         arrays = np.load(file, mmap_mode="r")
         if isinstance(arrays, np.ndarray):
             return {"train_images": arrays}
         plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
-        if not plain:
-            raise ValueError("it holds Python objects")
-        if len(plain) < len(arrays):
-            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
-        return {name: arrays[name] for name in plain}
+        return {name: arrays[name] if name in plain else np.zeros(0, object) for name in arrays}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
 
-def array_splits(file: Path) -> Splits:
+def array_splits(file: Path, args: Namespace) -> Splits:
     """The splits of an array file. Keras's names count too: x_train is train_images, and y_train train_labels."""
-    arrays = read_arrays(file)
-    left = {name.lower(): name for name in arrays}
-
-    def take(split: str, word: str, letter: str) -> np.ndarray | None:
-        forms = [form for name in SPLIT_NAMES[split] for form in (f"{name}_{word}", f"{letter}_{name}")]
-        return next((arrays[left.pop(form)] for form in forms if form in left), None)
-
+    arrays = {}
+    for name, array in read_arrays(file).items():
+        name = re.sub("^x_(.*)", r"\1_images", name.lower())
+        name = re.sub("^y_(.*)", r"\1_labels", name)
+        arrays[re.sub("(ing|id|idation)_", "_", name)] = array
     splits = {}
-    for split in SPLIT_NAMES:
-        pixels = take(split, "images", "x")
-        if pixels is not None:
-            splits[split] = from_array(pixels, take(split, "labels", "y"), f"{split}_images in {file}")
+    for split in SPLITS:
+        if f"{split}_images" in arrays:
+            splits[split] = from_array(arrays.pop(f"{split}_images"), arrays.pop(f"{split}_labels", None), args)
     if not splits:
         raise UserError(f"{file} has no array named train_images, only {', '.join(arrays)}")
-    if left:
-        common.remark(f"{file}: passed over the arrays {', '.join(left.values())}")
+    if arrays:
+        common.remark(f"{file}: passed over the arrays {', '.join(arrays)}")
     return splits
 
 
-def from_array(pixels: np.ndarray, labels: np.ndarray | None, name: str) -> Images:
+def from_array(pixels: np.ndarray, labels: np.ndarray | None, args: Namespace) -> Images:
+    """Labels count only if there is one for each image."""
     source = pixels[..., None] if pixels.ndim == 3 else pixels
     if source.dtype != np.uint8 or source.shape[3:] not in [(1,), (3,)] or not source.size:
-        raise UserError(f"{name} is {pixels.dtype} {pixels.shape}: it must be uint8, N x H x W or N x H x W x 3")
+        raise UserError(f"images are {pixels.dtype} {pixels.shape}: give plain arrays of uint8, N x H x W (x 3)")
     if pixels.ndim == 3 and pixels.shape[1] > pixels.shape[2] in (1, 3, 4):
-        raise UserError(f"{name} has the shape {pixels.shape} of a single image: save it as 1 x H x W x C")
+        raise UserError(f"an array has the shape {pixels.shape} of a single image: save it as 1 x H x W x C")
     count = len(pixels)
-    if labels is not None and labels.shape[:1] != (count,):
-        raise UserError(f"{name} has {count} images but labels of shape {labels.shape}: give one for each")
-    if labels is not None and labels.size != count:
-        common.remark(f"{name}: passed over labels of shape {labels.shape}, which are not one for each image")
-        labels = None
-    if labels is not None:
-        labels = labels.ravel()
-        if labels.dtype.kind == "S":
-            labels = labels.astype(str)
-    sample = pixels[:: 1 + count // 1000].tobytes()
-    return Images(source, np.arange(count), labels, common.hash32(pixels.shape, zlib.crc32(sample)))
+    if labels is not None and labels.shape[:1] not in [(count,), (0,)]:
+        raise UserError(f"there are {count} images but labels of shape {labels.shape}: give one for each")
+    if labels is None or labels.size != count:
+        labels = np.full(count, "")
+    if labels.dtype.kind == "S":
+        labels = labels.astype(str)
+    return Images(source, np.arange(count), labels.ravel(), args)
 
 
-def draw_glyphs(count: int, seed: int) -> Images:
+def draw_glyphs(count: int, seed: int, args: Namespace) -> Images:
     """Ten digits in Pillow's own font, under random pose, weight and colour."""
     random = np.random.RandomState(seed)
     font = ImageFont.load_default(24)
@@ -1870,28 +1873,30 @@ def draw_glyphs(count: int, seed: int) -> Images:
         centre = tuple(random.uniform(12, 20, 2))
         picture = Image.new("RGB", (32, 32), paper)
         ImageDraw.Draw(picture).text(centre, str(digit), ink, font, "mm", stroke_width=random.randint(2))
-        angle = random.uniform(-30, 30)
-        pictures.append(picture.rotate(angle, Image.Resampling.BILINEAR, fillcolor=paper))
-    return from_array(np.array(pictures), digits, "glyphs")
+        pictures.append(picture.rotate(random.uniform(-30, 30), Image.Resampling.BILINEAR, fillcolor=paper))
+    return from_array(np.array(pictures), digits, args)
 
 
-def read_named_set(name: str, folder: Path, download: bool, train: bool) -> Images:
+def read_named_set(name: str, train: bool, args: Namespace) -> Images:
     dataset = getattr(torchvision.datasets, NAMED_SETS[name])
-    stem = "train" if train else "t10k"
-    loose = folder / f"{stem}-images-idx3-ubyte.gz"  # as Debian installs the MNIST family
+    stem = Path(args.data_dir, "train" if train else "t10k")
+    loose = f"{stem}-images-idx3-ubyte.gz"  # as Debian installs the MNIST family
     try:
-        if "mnist" in name and loose.exists():
-            with gzip.open(loose) as pixels, gzip.open(folder / f"{stem}-labels-idx1-ubyte.gz") as numbers:
+        if "mnist" in name and os.path.exists(loose):
+            with gzip.open(loose) as pixels, gzip.open(f"{stem}-labels-idx1-ubyte.gz") as numbers:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            dataset = dataset(folder, train, download=download)
+            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+                dataset(args.data_dir, download=True)
+            common.from_all_ranks(None, patient=True)  # the others wait for that download
+            dataset = dataset(args.data_dir, train)
             images = np.asarray(dataset.data)
             labels = np.asarray(dataset.targets)
     except (RuntimeError, OSError, EOFError, ValueError, zlib.error) as error:
-        cause = " ".join(str(error).split(". You can")[0].split())
-        raise UserError(f"cannot open {name} in {folder} ({cause}): set --data-dir, or add --download") from None
-    return from_array(images, np.array(dataset.classes)[labels], name)
+        cause = re.split(r"\n|\. You can", str(error))[0]
+        raise UserError(f"cannot open {name} in {args.data_dir} ({cause}): set --data-dir, or add --download") from None
+    return from_array(images, np.array(dataset.classes)[labels], args)
 
 
 def data_source(text: str) -> str | Path:
@@ -1899,72 +1904,49 @@ def data_source(text: str) -> str | Path:
     return text if text in ("glyphs", *NAMED_SETS) else Path(text)
 
 
-def find_splits(data: str | Path, args: Namespace) -> Splits:
+def find_splits(data: Any, args: Namespace) -> Splits:
     """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if data in NAMED_SETS:
+        return {"train": read_named_set(data, True, args), "test": read_named_set(data, False, args)}
     if args.data not in NAMED_SETS:
         common.refuse_idle(args, "data_dir download", "on data that is no named set")
     if data == "glyphs":
         common.remark("glyphs is a built-in demo set; give --data to train on your own")
-        return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
-    if isinstance(data, str) and data in NAMED_SETS:
-        folder = Path(args.data_dir)
-        if args.download and os.getenv("LOCAL_RANK", "0") == "0":
-            read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None, patient=True)  # the others wait for that download
-        return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
-    path = Path(data)
-    if path.is_dir():
-        splits = share_listing(list_splits(path, args.old_rules) if RANK == 0 else {})
-    elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
-        splits = array_splits(path)
-    else:
-        problem = "is another kind of file" if path.exists() else "does not exist"
-        raise UserError(f"{data} {problem}: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
+        return {"train": draw_glyphs(5000, 0, args), "test": draw_glyphs(1000, 1, args)}
+    if not os.path.exists(data):
+        raise UserError(f"{data} does not exist: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
+    splits = list_splits(Path(data), args) if os.path.isdir(data) else array_splits(data, args)
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
-    for images in splits.values():
-        images.pixel_range = args.pixel_range
-        images.centre_crop = args.centre_crop
+    if "train" in splits and os.path.isdir(data) and not args.old_rules:
+        check_layout(splits["train"])
     return splits
 
 
-def first_alike(values: np.ndarray) -> np.ndarray:
+def first_alike(values: Any) -> np.ndarray:
     """For each value, the index of the first that equals it."""
     _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
     return firsts[inverse]
 
 
-def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
-    """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
-    leaders = np.arange(len(images))  # each image goes where its leader does
-    suspects = leaders.copy()
-    for most in (2**14, 2**40):  # only those that are alike in a part are read whole
-        own = torch.tensor([images.digest(index, most) for index in suspects[RANK::WORLD]], dtype=torch.long)
-        firsts = first_alike(common.gather(own, len(suspects)).numpy())
-        leaders[suspects] = suspects[firsts]
-        suspects = suspects[np.bincount(firsts)[firsts] > 1]
-    if images.groups is not None:
-        leaders = first_alike(images.groups)[leaders]
-    is_val = is_val[leaders]
-    if images.labels is None or len(set(images.labels)) > 0.9 * len(images):  # such labels are no classes
-        return is_val
-    classes = first_alike(images.labels)
-    untrained = ~np.isin(classes, classes[~is_val])
-    return is_val & ~np.isin(leaders, leaders[untrained])
-
-
 def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
-    fraction = args.val_fraction
     if isinstance(images.source, Path):
-        is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
+        is_val = np.array([common.hash32(name) for name in images.keys]) < args.val_fraction * 2**32
     else:
-        is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
-    if not args.old_rules and not is_val.all():
-        is_val = mend_cut(images, is_val)
+        is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
+    if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
+        digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
+        leaders = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
+        if images.groups is not None:
+            leaders = first_alike(images.groups)[leaders]
+        is_val = is_val[leaders]
+        classes = first_alike(images.labels)
+        if len(set(classes)) < 0.9 * count:  # or the labels are no classes
+            is_val &= ~np.isin(leaders, leaders[~np.isin(classes, classes[~is_val])])
     if is_val.sum() in (0, count):
-        common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
+        common.remark(f"warning: --val-fraction {args.val_fraction} cannot split {count} images, so there is no val")
         return {"train": images}
     return {"train": images.subset(~is_val), "val": images.subset(is_val)}
 
@@ -1973,158 +1955,153 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
     """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
     if "train" not in splits:
         return splits
-    place = os.path.abspath(args.data)
-    checksum = splits["train"].checksum
+    train = splits["train"]
+    marks = [os.path.abspath(args.data), common.hash32(train.names, int(train.digest(0)))]
     if not args.eval:
-        args.trained_on = [place, checksum]
+        args.trained_on = marks
     elif len(splits) == 1 and "trained_on" in args:
-        is_own = place in args.trained_on or checksum in args.trained_on  # it may have changed, or moved
+        is_own = set(marks) & set(args.trained_on)  # it may have moved, or changed
         if not is_own or "labels" in args.given:  # another table picks other images
-            return {"all": splits["train"]}
+            return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
     return hold_out(splits.pop("train"), args) | splits
 
 
-def refuse_trained_val(splits: Splits, args: Namespace) -> None:
-    """--eval cuts val again, which after a change of the data or of --val-fraction may take in trained images."""
-    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
-        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", torch.arange(0))
-        if torch.isin(identities(splits)["val"], trained).any():
-            raise UserError("val now holds images that were trained on: undo the change, or give other --data")
-
-
-def has_colour(images: Images) -> bool:
-    """Whether any of a sample has, which usually tells, or else any of this rank's share of all the images."""
-    if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
-        return False
-    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
-    return any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
-
-
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
+    """Set args.channels and args.image_size, where a checkpoint has not. Data is grey only if every image is."""
     if "channels" not in args or args.eval:
         check_depth(images)
-    colours = common.from_all_ranks("channels" not in args and has_colour(images), patient=True)
-    args.channels = getattr(args, "channels", 3 if any(colours) else 1)
+    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])  # a sample usually tells
+    pictures = common.progress(images.pictures(indices, 32), "looking for colour")
+    must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
+    has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
+    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
-    sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
-    sizes = {picture.size for picture in sample}
+    sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
     args.image_size = height if height == width else [height, width]
 
 
-def image_shape(args: Namespace) -> tuple[int, ...]:
+def image_shape(args: Namespace) -> tuple:
     """(C, H, W)."""
-    return args.channels, *np.broadcast_to(args.image_size, 2).tolist()
+    size = args.image_size
+    return (args.channels, size, size) if isinstance(size, int) else (args.channels, *size)
 
 
-def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
-    """Give the splits their shape. If they are small, the ranks share the decoding and each holds all the pixels."""
-    shape = image_shape(args)
-    is_small = sum(map(len, splits.values())) * math.prod(shape) <= HELD_BYTES
-    decoded = {}
-    problems = []
-    for split, images in splits.items():
-        images.shape = shape
-        decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or args.check_data else []
-        for done, batch in enumerate(batches, 1):
-            try:
-                pixels = images[batch]
-                if is_small:
-                    decoded[split].append(pixels)
-            except UserError as error:
-                problems += str(error).splitlines()
-            if done % 8 == 0 and isinstance(images.source, Path):
-                common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
-    common.fail_together(problems)
-    if is_small:
-        for split, images in splits.items():
-            held = common.gather(torch.cat(decoded.pop(split)), len(images))
-            rows: Any = held.contiguous().numpy()
-            images.checksum = zlib.crc32(rows, images.checksum)
-            images.marks = np.array(list(map(zlib.crc32, rows)))
-            images.held = held.to(device, memory_format=torch.channels_last)
+def prepare(splits: Splits, args: Namespace) -> Splits:
+    """Give the splits their memory and their ids. Small data is read now, so that one error names every bad file."""
+    size = math.prod(image_shape(args))
+    total = size * sum(map(len, splits.values()))
+    problems: list[str] = []
+    for images in splits.values():
+        if isinstance(images, OwnImages):
+            continue
+        images.memo = remember(images.decode, len(images), size)
+        images.small = total <= min(SMALL_BYTES, HELD_BYTES)
+        if images.small or args.check_data:
+            read = functools.partial(inspect, images)
+            if isinstance(images.source, np.ndarray):  # whose rows are read sooner than a loader could pass them on
+                images.ids = np.array([read(index)[0] for index in range(len(images))])
+            else:
+                images.ids, errors = read_all(read, len(images), args)
+                problems += filter(None, errors)
+        if not images.small:
+            images.ids = name_and_size(images)
+    if problems:
+        raise UserError("\n".join(problems))
+    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
+        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", [])
+        if np.isin(splits["val"].ids, trained).any():  # val was cut again, perhaps otherwise
+            raise UserError("val now holds images that were trained on: undo the change, or give other --data")
     return splits
 
 
+def inspect(images: Images, index: int) -> tuple[int, str]:
+    """An image's id by its pixels, or else why it cannot be read."""
+    try:
+        image, _ = images.sample(index)
+    except UserError as error:
+        return 0, str(error)
+    return zlib.crc32(image.numpy().tobytes()) << 31, ""
+
+
+def name_and_size(images: Images) -> np.ndarray:
+    """Ids that need no image to be read. The ranks share the work."""
+    ids = []
+    for key in common.progress(images.keys[RANK::WORLD], f"sizing {len(images):,} images"):
+        size = os.path.getsize(images.source / key) if isinstance(key, str | Path) else 0
+        ids.append((size << 31) + common.hash32(os.path.basename(str(key))))
+    return common.gather(torch.tensor(ids, dtype=torch.long), len(images)).numpy()
+
+
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
-    if RANK != 0 or train.marks is None or images.marks is None:
-        return
-
-    def content(images: Images, index: int) -> int:
-        if images.held is not None:
-            return hash(images.held[index].cpu().numpy().tobytes())
-        return hash(Path(str(images.source), images.keys[index]).read_bytes())
-
-    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
-    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
-    twins = {content(train, index): train.keys[index] for index in alike}
-    for index in suspects:
-        twin = twins.get(content(images, index))
-        if twin is not None:
-            example = f"such as {images.keys[index]} and {twin}"
-            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
-            return
+    for index in np.flatnonzero(np.isin(images.ids, train.ids))[:9]:
+        twin = int(np.argmax(train.ids == images.ids[index]))
+        if torch.equal(images.sample(index)[0], train.sample(twin)[0]):  # ids can be alike by chance
+            example = f"such as {images.keys[index]} and {train.keys[twin]}"
+            return common.remark(f"warning: {split} and train have identical images, {example}, so it scores too well")
 
 
-def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:
-    """train, and val and test where there are any. Sets args.channels and args.image_size."""
-    return open_splits(find_splits(args.data, args), args, device, photo_size)
-
-
-def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
-    """Hold out val, choose the shape, say what was found, and decode it if it is small."""
-    splits = complete_splits(splits, args)
+def open_data(found: dict[str, Any], args: Namespace, photo_size: int = PHOTO_SIZE) -> Splits:
+    """Hold out val if there is none, set args.channels and args.image_size, and say what was found."""
+    splits = complete_splits({split: as_images(dataset, args) for split, dataset in found.items()}, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
-    common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
+    common.say(f"data: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
     say_labels(splits[first])
-    prepare(splits, args, device)
-    refuse_trained_val(splits, args)
-    if not args.eval:
-        for split in others:
-            warn_of_copies(splits[first], splits[split], split)
+    prepare(splits, args)
+    for split in others:
+        warn_of_copies(splits[first], splits[split], split)
     return splits
 
 
 def say_labels(images: Images) -> None:
-    counts = Counter([] if images.labels is None else images.labels.tolist())
+    counts = Counter(map(str, images.labels))
     if counts.keys() - {""}:
         some = ", ".join(f"{label} ({counts[label]:,})" for label in sorted(counts)[:10])
         common.say(f"  classes or sub-folders ({len(counts):,}): {some}{', ...' if len(counts) > 10 else ''}")
 
 
-def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
+def open_inputs(path: Path, args: Namespace, least_side: int = 0) -> Images:
     """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
+    if args.channels not in (1, 3):
+        raise UserError(f"the model takes {args.channels} channels, which no image has: use load_model in Python")
     if not path.exists():
         raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
     if path.is_dir():
-        images = list_images(path)
+        images = list_images(path, args)
     elif path.suffix.lower() in (".npz", ".npy"):
-        splits = array_splits(path)
-        parts: Any = [split.source for split in splits.values()]
-        if len({part.shape[1:] for part in parts}) != 1:
-            raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
-        pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
-        labels = np.repeat(list(splits), list(map(len, parts))) if len(parts) > 1 else None  # as a folder's would be
-        images = from_array(pixels, labels, str(path))
+        splits = array_splits(path, args)
+        parts = [split.source for split in splits.values()]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise UserError(f"the splits of {path} differ in size: give a file with one of them")
+        images = from_array(parts[0], None, args)  # one alone may stay memory-mapped
+        if len(parts) > 1:  # labelled with their splits, as a folder's images are
+            images = from_array(np.concatenate(parts), np.repeat(list(splits), list(map(len, parts))), args)
     else:
-        images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range, centre_crop=args.centre_crop)
+        images = Images(path.parent, np.array([path.name], object), np.array([""]), args)
     check_depth(images)
-    _, height, width = images.shape
-    sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
-    if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
-        common.warn_once(f"images are scaled to the model's {height} x {width} pixels")
-    return images
+    _, height, width = image_shape(args)
+    sample = images.pictures(images.spaced(20), 2 * max(height, width))
+    if not least_side and any(picture.size != (width, height) for picture in sample):
+        common.remark(f"images are scaled to the model's {height} x {width} pixels")
+    return replace(images, least_side=least_side)
+
+
+def preprocess(args: Namespace, device: str | torch.device, image: Any) -> Tensor:
+    """A file or a Pillow image as a (1, C, H, W) input, to the letter as open_inputs gives it."""
+    if getattr(image, "tile", None):  # opened but not yet decoded, which for a large JPEG goes by the model's size
+        image = image.filename or image
+    if isinstance(image, Image.Image):
+        images = from_array(np.asarray(as_viewed(image.copy(), args.pixel_range))[None], None, args)
+    else:
+        images = Images(Path(), np.array([image], object), np.array([""]), args)
+    return images[0][0][None].to(device) / 255
 
 
 def scored_split(data: Splits) -> str:
@@ -2133,60 +2110,109 @@ def scored_split(data: Splits) -> str:
 
 
 def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do."""
-    splits = [images for data in datasets for images in data.values()]
-    return common.hash32([(each.checksum, each.labels is not None and each.labels.tolist()) for each in splits])
+    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+    numbers = []
+    for images in itertools.chain(*map(dict.values, datasets)):
+        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
+    return common.hash32(numbers)
 
 
 def identities(data: Splits) -> dict[str, Tensor]:
-    """For each image a number that goes with it into another folder or split: from its pixels, or its name and size."""
-    numbers = {}
-    for split, images in data.items():
-        numbers[split] = torch.zeros(len(images), dtype=torch.long)
-        if images.marks is not None:
-            numbers[split] += torch.from_numpy(images.marks) << 31
-        if images.held is None:
-            numbers[split] += torch.tensor([common.hash32(os.path.basename(name)) for name in images.names])
-    return numbers
+    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
-def batch_order(images: Images, steps: range, args: Namespace) -> Iterator[Tensor]:
-    """This rank's indices at each of these steps."""
-    for step in steps:
-        yield common.batch_indices(len(images), args.batch_size, args.seed, step)
+@dataclass
+class Seeded(Dataset):
+    """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
+
+    read: Callable[[int], tuple]
+
+    def __getitem__(self, job: tuple[int, int]) -> tuple:
+        index, seed = job
+        common.seed_sample(seed)
+        return self.read(index)
 
 
-def own_batches(images: Images) -> list[Tensor]:
-    """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
-    indices = common.shard(torch.arange(len(images)))
-    return list(filter(len, indices.split(images.batch_size)))
+def seeded(indices: Tensor, *keys: object) -> list[tuple[int, int]]:
+    """A batch's jobs: each index, with a seed that depends on it and the keys alone."""
+    return [(index, common.hash32(*keys, index)) for index in indices.tolist()]
 
 
-def map_batches(function: Callable, images: Images, workers: int, device: torch.device) -> Iterator:
-    """What `function` makes of each batch's pixels, in order. The ranks share the work, so all must go through it."""
-    batches = images.in_order()
-    own = load(images, batches[RANK::WORLD], workers, device)
-    return common.in_turn(map(function, own), len(batches))
+def collate(samples: list[tuple]) -> tuple:
+    images, labels = map(np.stack, zip(*samples, strict=True))
+    return common.hand_over(images), labels
 
 
-def load(images: Dataset, batches: Iterable, workers: int, device: torch.device) -> Iterator[Tensor]:
-    """The (B, C, H, W) uint8 pixels of each batch of indices, on the device."""
-    held = getattr(images, "held", None)
-    if held is not None:
-        return (held[indices.to(device, non_blocking=True)] for indices in batches)
+def read_batches(read: Callable, jobs: Iterable[list], workers: int) -> Iterator:
+    if isinstance(jobs, list):
+        workers = min(workers, len(jobs[1:]))  # starting one takes longer than a batch
     loader = DataLoader(
-        images,
-        batch_size=None,
-        sampler=map(common.by_value, batches) if workers else batches,
+        Seeded(read),
+        batch_sampler=jobs,
         num_workers=workers,
-        collate_fn=common.hand_over if workers else None,
+        collate_fn=collate,
         multiprocessing_context=common.WorkerContext() if workers else None,
-        generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    loaded = (torch.as_tensor(pixels) for pixels in common.start_workers(loader))
-    if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
-        loaded = (pixels.pin_memory() for pixels in loaded)
-    return (pixels.to(device, non_blocking=True) for pixels in loaded)
+    return common.supervise(loader)
+
+
+def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
+    """The two columns of read(index) for every index."""
+    jobs = list(map(seeded, torch.arange(count).split(64)))
+    batches = common.progress(read_batches(read, jobs, args.workers), f"reading {count:,} images", len(jobs))
+    return list(map(np.concatenate, zip(*batches, strict=True)))
+
+
+def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+    if dataset.small:  # and so decoded already, which leaves little for workers to do
+        workers = min(workers, 2 if device.type == "cuda" else 0)
+    for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
+        pixels = torch.as_tensor(stacked)
+        if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
+            pixels = pixels.pin_memory()
+        pixels = pixels.to(device, non_blocking=True).movedim(-3, -1)
+        images = pixels.to(torch.float32, memory_format=torch.contiguous_format).movedim(-1, -3)  # channels last
+        if pixels.dtype == torch.uint8:
+            images /= 255
+        yield images, torch.from_numpy(labels).to(device, non_blocking=True)
+
+
+def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+    """The images of one batch. Like any loading, it leaves the generators to be seeded anew."""
+    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    return images
+
+
+def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+    """This rank's images and labels at each of these steps."""
+
+    def jobs(step: int) -> list:
+        return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
+
+    return load(dataset, map(jobs, steps), args.workers, device)
+
+
+def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+    """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
+    indices = torch.arange(len(dataset)) if indices is None else indices
+    batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
+    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
+        yield batch, images, labels
+
+
+def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+    """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
+    count = len(dataset if indices is None else indices)
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
+
+
+def collect(*arguments: Any) -> list[Tensor]:
+    """map_batches, with the batches joined."""
+    return list(map(torch.cat, zip(*map_batches(*arguments), strict=True)))
 
 
 if __name__ == "__main__":

@@ -17,15 +17,18 @@ The method ends with `train`. After it come EWC, the uses, the labels and the da
 import bisect
 import contextlib
 import copy
+import functools
 import gzip
 import hashlib
 import itertools
 import math
+import mmap
 import os
+import pickle
 import re
 import unicodedata
 import zlib
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -41,7 +44,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePl
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import to_pil_image
+from torchvision.transforms.functional import resize, to_pil_image
 
 import common
 from common import RANK, WORLD, UserError
@@ -55,10 +58,8 @@ PHOTO_SIZE = 32  # the default --image-size where images are large or of mixed s
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    summary = __doc__.split("\n\n")[0]
-    parser = ArgumentParser(description=summary, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
-    parser.fromfile_prefix_chars = "@"
-    parser.convert_arg_line_to_args = common.split_flags  # type: ignore[method-assign, assignment]
+    parser = common.new_parser(__doc__)
+    number = common.number
     count = number(int, 1)
     whole = number(int, 0)
     size = number(int, 1, 2**16)
@@ -68,19 +69,19 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
-    add("--image-size", type=size, help=f"None: the data's own if uniform and at most 128, else {PHOTO_SIZE}")
+    add("--image-size", type=size, help=f"(default: the data's own if uniform and at most 128, else {PHOTO_SIZE})")
     add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=128, help="samples per update over all processes, replayed ones included")
     add("--lr", type=amount, default=3e-3, help="peak learning rate, which rises and falls in each task")
     add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises; None: a twentieth of a task")
+    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises (default: a twentieth of a task)")
     add("--weight-decay", type=amount, default=0.0, help="of matrices")
     add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
     add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from these weights")
     add("--method", choices=["replay", "ewc", "none"], default="replay", help="what keeps the earlier tasks")
-    add("--tasks", type=number(int, 1, 256), help="groups to cut the sorted classes into; None: up to 5")
+    add("--tasks", type=number(int, 1, 256), help="groups to cut the sorted classes into (default: up to 5)")
     add("--groups", nargs="+", type=lambda text: text.split(","), metavar="A,B", help="each task's classes, by name")
     add("--permute", action="store_true", help="each task after the first is all images with their pixels shuffled")
     add("--width", type=size, default=256, help="of the hidden layers")
@@ -92,16 +93,16 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     experiment = vars(parser.parse_args([]))  # so a new flag that changes the result belongs above this line
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("--steps", type=count, help=f"length in updates; None: --epochs, or {STEPS} within 1 to {EPOCHS} epochs")
-    add("--epochs", type=count, help="length in passes over the data")
-    add("--out", metavar="DIR", help="the run folder; None: runs/<script>-<the experiment's non-default settings>")
+    add("--steps", type=count, help=f"length in updates (default: {STEPS}, within 1 to {EPOCHS} epochs)")
+    add("--epochs", type=count, help="length in passes over the data, in place of --steps")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<the experiment's other settings>)")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
-    add("--check-data", action="store_true", help="first read all of data that streams, and name every bad image")
+    add("--check-data", action="store_true", help="first read all of large data, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=common.WORKERS, help="decoding processes of each rank, for large data")
+    add("--workers", type=few, default=common.WORKERS, help="loader processes of each rank")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, default=1000, help="steps between evaluations, besides those that end a task")
     add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
@@ -112,22 +113,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = uses.add_mutually_exclusive_group().add_argument
     add("--eval", action="store_true", help="print the metrics on test, or else on val")
     add("--sample", type=count, metavar="N", help="write N images, drawn by --seed from the prior")
-    uses.add_argument("--to", metavar="DIR", help="where to write them; None: samples")
+    uses.add_argument("--to", metavar="DIR", help="where to write them (default: samples)")
     # Each use, and the other flags that it reads. Any further one is refused.
     reads = {"eval": DATA_FLAGS, "sample": "seed to"}
     return common.settle(parser, argv, experiment, __file__, reads)
-
-
-def number(kind: type, least: float, most: float = 1e18) -> Any:
-    """An argparse type for numbers in a range."""
-
-    def in_range(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"must be {kind.__name__}, at least {least} and at most {most:g}")
-
-    return in_range
 
 
 def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
@@ -137,7 +126,12 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def open_experiment(args: Namespace, device: torch.device) -> "Splits":
+def datasets(args: Namespace) -> dict[str, Any]:
+    """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, label)."""
+    return find_splits(args.data, args)
+
+
+def open_experiment(args: Namespace) -> "Splits":
     """The data. Chooses the tasks and the steps at which they end: `args` does not change after this."""
     if args.batch_size < WORLD:
         raise UserError(f"--batch-size must be at least {WORLD}: an image a process")
@@ -147,12 +141,12 @@ def open_experiment(args: Namespace, device: torch.device) -> "Splits":
         common.refuse_idle(args, "ewc", "without --method ewc")
     if args.method != "replay":
         common.refuse_idle(args, "consistency information", "without --method replay")
-    data = open_data(args, device)  # sets args.channels and args.image_size
+    data = open_data(datasets(args), args)  # sets args.channels and args.image_size
     if args.permute:
         args.tasks = args.tasks or 5
     else:
-        data = drop_unlabelled_test(data)
-        choose_groups(data, args)  # sets args.classes, args.tasks and args.groups
+        choose_classes(data, args)
+        choose_groups(data, args)  # sets args.tasks and args.groups
     args.steps = run_length(args, len(data["train"]))
     if args.steps < args.tasks:
         raise UserError(f"{args.steps} steps are too few for {args.tasks} tasks: raise --steps or --epochs")
@@ -291,16 +285,8 @@ def pixel_order(task: int, args: Namespace) -> Tensor:
     return order.flatten()
 
 
-def task_batches(
-    images: "Images", batches: Iterable[Tensor], task: int, args: Namespace, device: torch.device
-) -> Iterator[Tensor]:
-    """The (B, P) images of each batch of indices, as the task shows them."""
-    order = pixel_order(task, args).to(device)
-    return (pixels.flatten(1)[:, order] / 255 for pixels in load(images, batches, args.workers, device))
-
-
 def real_batches(images: "Images", first: int, args: Namespace, device: torch.device) -> Iterator[Tensor]:
-    """This rank's real rows at each step from `first` on."""
+    """This rank's (B, P) real rows at each step from `first` on, as their task shows them."""
     for task, (start, end) in enumerate(itertools.pairwise(args.boundaries)):
         if end < first:
             continue
@@ -308,8 +294,10 @@ def real_batches(images: "Images", first: int, args: Namespace, device: torch.de
         size = real_rows(task, args)
         seed = common.hash32(args.seed, task)
         own_steps = range(max(first - start, 1), end - start + 1)
-        batches = (indices[common.batch_indices(len(indices), size, seed, step)] for step in own_steps)
-        yield from task_batches(images, batches, task, args, device)
+        order = pixel_order(task, args).to(device)
+        jobs = (seeded(indices[common.batch_indices(len(indices), size, seed, step)], seed, step) for step in own_steps)
+        for pixels, _ in load(images, (job or [(0, 0)] for job in jobs), args.workers, device):
+            yield pixels[: len(range(RANK, size, WORLD))].flatten(1)[:, order]  # a rank may have no real row
 
 
 def draw_batch(real: Tensor, teacher: MixedVAE, task: int, args: Namespace) -> tuple[Tensor, Tensor]:
@@ -335,8 +323,9 @@ def with_fixed_noise(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """This rank's part of these images as batches of bits, with noise. Both depend on an image's index alone."""
     device = next(model.parameters()).device
-    batches = [batch for batch in common.shard(indices).split(images.batch_size) if len(batch)]
-    for batch, grey in zip(batches, task_batches(images, batches, task, args, device), strict=True):
+    order = pixel_order(task, args).to(device)
+    for batch, pixels, _ in one_pass(images, args, device, indices):
+        grey = pixels.flatten(1)[:, order]
         generators = [common.generator("draws", index) for index in batch.tolist()]
         thresholds = torch.stack([torch.rand(grey.shape[1], generator=each) for each in generators])
         noise = torch.stack([torch.randn(model.noise_width, generator=each) for each in generators])
@@ -397,7 +386,7 @@ def draw_pictures(model: MixedVAE, images: "Images", newest: int, run: common.Ru
     for task in range(newest + 1):
         indices = members(images, task, args)
         shown = torch.linspace(0, len(indices) - 1, 10).long()
-        inputs = images[indices[shown]].flatten(1) / 255
+        inputs = take(images, indices[shown], torch.device("cpu")).flatten(1)
         order = pixel_order(task, args)
         bits = inputs[:, order].bernoulli()
         mean, _, log_q = model.encode(bits.to(device), active)
@@ -461,7 +450,7 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
 
 
 def train(args: Namespace, device: torch.device) -> None:
-    data = open_experiment(args, device)
+    data = open_experiment(args)
     model = build_model(args, device)  # the student
     teacher = copy.deepcopy(model).requires_grad_(False)  # the weights at the last boundary, which anchor EWC too
     fisher = nn.ParameterList()  # for EWC: how much each weight matters to the earlier tasks
@@ -500,9 +489,8 @@ def train(args: Namespace, device: torch.device) -> None:
             optimizer.state.clear()
 
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
-        common.seed_step(args.seed, step)
-        # On a bad image, next_batch saves the step before and ends the run.
-        real = run.next_batch(batches)
+        real = run.next_batch(batches)  # on a bad image, this saves the step before and ends the run
+        common.seed_step(args.seed, step)  # after the loader, which seeds each sample
         inputs, noise = draw_batch(real, teacher, task, args)  # the real rows, and then the replayed ones
         temperature = torch.tensor(0.5 ** (own_step / own_steps))  # a new float would make torch.compile recompile
 
@@ -540,10 +528,10 @@ def train(args: Namespace, device: torch.device) -> None:
         keeping = args.keep_every and step % args.keep_every == 0
         if run.due(args.log_every):
             run.log_train(lr)
-        if keeping:
-            run.save(f"step_{step:07d}.pt")
         if stopping or validating or keeping or run.due(args.save_every):
             run.save("last.pt")
+        if keeping:
+            run.save(f"step_{step:07d}.pt")
         if stopping:
             common.exit_stopped(step)
         if validating:
@@ -601,68 +589,59 @@ def add_fisher(fisher: Iterable[Tensor], model: nn.Module, losses: Iterable[Tens
 
 @torch.no_grad()
 def use(model: MixedVAE, task: int, args: Namespace) -> None:
-    folder = Path(args.to or "samples")
-    if (folder / f"{args.sample:06d}.png").exists():
-        raise UserError(f"{folder} holds more samples than these would replace: empty it, or give another --to")
+    folder = args.to or "samples"
+    names = sample_names(folder, args.sample)
     device = next(model.parameters()).device
     noise = torch.randn(args.sample, model.noise_width).split(64)  # every rank draws all of it alike
     own = (model.sample(batch.to(device), active_categories(task, args)).cpu() for batch in noise[RANK::WORLD])
-    batches = common.in_turn(own, len(noise))
+    batches = common.in_turn(own, len(noise), f"{args.sample:,} pictures")
     pictures = (picture.view(image_shape(args)) for batch in batches for picture in batch)
-    names = [f"{index:06d}" for index in range(args.sample)]
-    write_pictures(folder, Path(args.checkpoint), names, pictures, args.use)
+    write_pictures(folder, names, pictures, args.use)
 
 
-def write_pictures(folder: Path, source: Path, names: list[str], pictures: Iterable[Tensor], use: str) -> None:
+def sample_names(folder: str, count: int) -> list[str]:
+    if Path(folder, f"{count:06d}.png").exists():
+        raise UserError(f"{folder} holds more samples than these would replace: empty it, or give another --to")
+    return [f"{index:06d}" for index in range(count)]
+
+
+def write_pictures(folder: str | Path, names: list[str], pictures: Iterable[Tensor], use: str) -> None:
     """One PNG for each name. Old extensions stay in the names if that alone tells two of them apart."""
-    if RANK != 0:
-        for _ in pictures:  # which the ranks may be making together
-            pass
-        return
     stems = [os.path.splitext(name)[0] for name in names]
     if len(set(stems)) < len(stems):
         stems = names
-    files = [folder / f"{stem}.png" for stem in stems]
-    if any(file.exists() and file.resolve().is_relative_to(source.resolve()) for file in files):
-        raise UserError(f"--to {folder} would overwrite files of {source}: give another folder")
+    files = [Path(folder, f"{stem}.png") for stem in stems]
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", common.claim_outputs(files, use))
-    for file, picture in zip(files, pictures, strict=True):
-        with common.whole_file(file) as stream:
-            common.to_image(picture).save(stream, "png", pnginfo=notes)
+    for file, picture in zip(files, pictures, strict=True):  # which the ranks may be making together
+        if RANK == 0:
+            with common.whole_file(file) as stream:
+                common.to_image(picture).save(stream, "png", pnginfo=notes)
     common.remark(f"wrote {len(files)} pictures to {folder}")
 
 
 # ---- Labels ----
 
 
-def class_names(data: "Splits") -> list[str]:
-    """The sorted labels of train, and of a val split that was cut from it."""
-    source = data["train"].source
-    labels = [images.labels for images in data.values() if images.source is source and images.labels is not None]
-    return list(map(str, np.unique(np.concatenate(labels)))) if labels else []
+def class_names(images: "Images") -> list[str]:
+    return list(map(str, np.unique(images.labels)))
 
 
-def class_numbers(images: "Images", args: Namespace) -> Tensor:
-    """Labels go by name, so a split that lacks a class does not shift the others."""
-    if images.labels is None:
-        raise UserError(f"{args.data} has images without labels: give train_labels and the like, one for each")
-    if images.labels.dtype.kind == "f" and np.isnan(images.labels).any():
-        raise UserError(f"{args.data} has labels that are NaN: remove those rows")
+def number_classes(images: "Images", classes: list[str]) -> Tensor:
+    """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
     if "" in names:
-        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
-        remedy = "put each into a sub-folder that is named after its class"
-        if "labels" in args:  # a flag that not every script has
-            tables = [*Path(args.data).glob("*.[ct]sv"), *Path(str(images.source)).glob("*.txt")]
-            remedy += f", or give --labels {tables[0] if tables else 'TABLE'}"
-        raise UserError(f"{loose}: {remedy}")
-    numbers = {name: number for number, name in enumerate(args.classes)}
-    unknown = sorted(set(names) - set(numbers))
+        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
+        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
+        raise UserError(f"{problem}: {remedy}")
+    if images.labels.dtype.kind == "f" and "nan" in names:
+        raise UserError("some labels are NaN: remove those rows")
+    unknown = sorted(set(names) - set(classes))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        raise UserError(f"--data {args.data} has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
-    return torch.tensor([numbers[name] for name in names])
+        raise UserError(f"--data has classes that the model lacks ({', '.join(unknown[:9])}): {remedy}")
+    images.numbers = {name: place for place, name in enumerate(classes)}
+    return torch.tensor([images.numbers[name] for name in names])
 
 
 def refuse_doubtful_classes(train: "Images", classes: list[str]) -> None:
@@ -683,34 +662,20 @@ def refuse_doubtful_classes(train: "Images", classes: list[str]) -> None:
         raise UserError(f"{problem}: give each class one flat folder, or give the classifier a --labels table")
 
 
-def check_classes(data: "Splits", args: Namespace) -> None:
-    """Fail now rather than in the last evaluation, and warn of classes that have no training image."""
-    numbers = {split: class_numbers(images, args) for split, images in data.items()}
-    if not args.old_rules:
+def choose_classes(data: "Splits", args: Namespace) -> None:
+    """Set args.classes unless a checkpoint has, and number every split's. A test without labels is dropped."""
+    if "classes" not in args:
+        args.classes = class_names(data["train"])
         refuse_doubtful_classes(data["train"], args.classes)
-    counts = numbers["train"].bincount(minlength=len(args.classes))
-    untrained = [name for name, count in zip(args.classes, counts, strict=True) if not count]
-    if untrained:
-        some = ", ".join(untrained[:20])
-        common.remark(f"warning: {len(untrained)} classes are never trained on ({some}): add images of them")
-
-
-def drop_unlabelled_test(data: "Splits") -> "Splits":
-    test = data.get("test")
-    if test and (test.labels is None or set(test.labels) == {""}):
-        if len(data) == 1:
-            raise UserError("test is the only split, and has no labels to score: give its images their classes")
+    if "test" in data and len(data) > 1 and set(data["test"].labels) == {""}:
         common.remark("test has no labels, so it is not scored")
         del data["test"]
-    return data
+    for split in [scored_split(data)] if args.eval else data:
+        number_classes(data[split], args.classes)
 
 
 def choose_groups(data: "Splits", args: Namespace) -> None:
-    """Set args.classes and args.groups, where a checkpoint or the user has not, and see that every task has images."""
-    if data["train"].labels is None:
-        raise UserError(f"{args.data} has no labels to make tasks of: give train_labels in a .npz, or --permute")
-    args.classes = getattr(args, "classes", class_names(data))
-    check_classes(data, args)
+    """Set args.groups, where a checkpoint or the user has not, and see that every task has images."""
     if not args.tasks:
         args.tasks = len(args.groups) if args.groups else min(len(args.classes), 5)
     if not args.groups:
@@ -738,8 +703,10 @@ def load_model(checkpoint: str | Path, device: str | torch.device = "cpu") -> Mi
     """The trained model, in eval mode. Its `encode` takes (B, P) bits, and `sample` and `decode` make images."""
     args = parse_args([f"--checkpoint={checkpoint}"])
     with torch.random.fork_rng([]):  # building it seeds torch
-        model = build_model(args, torch.device(device))
+        model: Any = build_model(args, torch.device(device))
     model.load_state_dict(common.load_checkpoint(checkpoint)["model"])
+    model.preprocess = functools.partial(preprocess, args, device)
+    model.classes = getattr(args, "classes", [])  # --permute has none
     return model.eval()
 
 
@@ -754,10 +721,9 @@ def main(argv: list[str] | None = None) -> None:
         model.load_state_dict(checkpoint["model"])
         task, _, _ = task_at(checkpoint["step"], args)
         if args.eval:
-            data = open_data(args, device)
+            data = open_data(datasets(args), args)
             if not args.permute:
-                data = drop_unlabelled_test(data)
-                class_numbers(data[scored_split(data)], args)  # refuses missing and unknown labels
+                choose_classes(data, args)
             split = scored_split(data)
             metrics = evaluate(model, data[split], task, args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)
@@ -767,91 +733,104 @@ def main(argv: list[str] | None = None) -> None:
 
 # ---- Appendix: opening data ----
 # The experiment ends here, and you can stop reading. What follows is the same in every script. It offers:
-#   open_data     the splits of --data, as a dict of Images with train, and val and test where there are any
-#   open_inputs   the Images that a trained model is used on
-#   batch_order   this rank's indices at each training step; own_batches gives them for one pass
-#   load          the (B, C, H, W) uint8 pixels of such indices, on the device
-#   map_batches   a function's results on all of some Images, with the work shared among the ranks
+#   find_splits       the Datasets in a named set, a folder or an array file
+#   open_data         such Datasets, or yours, as Images: train, and val and test where there are any
+#   open_inputs       the Images that a trained model is used on
+#   training_batches  this rank's images and labels at each step, from a DataLoader
+#   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLITS = ("train", "val", "test")
 SPLIT_LIKE = r"(train|val|test)(ing|id|idation)?[ _-]?(set|data|dataset|images|imgs)?[ _-]?\d*$"  # as Test_set is
-NOT_STILLS = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
-EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS}
+NOT_STILLS = "BUFR EPS FLI GRIB HDF5 IPTC MPEG PALM PDF WMF"
+EXTENSIONS = {extension for extension, kind in Image.registered_extensions().items() if kind not in NOT_STILLS.split()}
 IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs reads
 DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
-HELD_BYTES = 2**28  # data up to this size is decoded once and held on the device; larger data streams
+FULL_SIZE = 2**16  # a least_side to which nothing is reduced
+SMALL_BYTES = 2**28  # data up to this size is read before the first step, and recognised by its pixels
+HELD_BYTES = max(common.spare_memory() // 4, SMALL_BYTES)  # a split that fits in this is decoded only once
 
 
 @dataclass
 class Images(Dataset):
-    """One split: the files `keys` of a folder, or the rows `keys` of an array. Indexing gives (B, C, H, W) uint8."""
+    """One split: the files `keys` of a folder, or the rows `keys` of an array. `args` says how to read them."""
 
-    source: Path | np.ndarray
+    source: Any
     keys: np.ndarray
-    labels: np.ndarray | None = None  # class names or numbers
-    checksum: int = 0
-    shape: tuple[int, ...] = ()
-    held: Tensor | None = None
-    marks: np.ndarray | None = None  # alike for copies of an image: its file's size, or a checksum once it is held
-    pixel_range: list[float] | None = None
-    centre_crop: bool = False
-    groups: np.ndarray | None = None  # alike for images that belong on one side of a split, such as a patient's
+    labels: np.ndarray  # class names or numbers, and "" where there is none
+    args: Namespace
+    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else its name and size
+    groups: Any = None  # alike for images that belong on one side of a split, such as a patient's
+    numbers: Any = None  # a dict of what a sample carries for each label
+    transform: Callable = torch.as_tensor
+    least_side: int = 0  # if set, images keep their own shape, and large ones are reduced to no less than this
+    memo: Any = None  # `decode`, with a memory
+    small: bool = False
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        channels, height, width = self.shape
-        pixels = np.empty((len(indices), height, width, channels), np.uint8)
-        if isinstance(self.source, np.ndarray) and self.source.shape[1:] == pixels.shape[1:]:
-            return torch.from_numpy(self.source[self.keys[indices.numpy()]]).movedim(3, 1)
-        for row, picture in enumerate(self.pictures(indices, 2 * max(height, width))):
-            picture = ImageOps.fit(picture, (width, height)) if self.centre_crop else picture.resize((width, height))
-            pixels[row] = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
-        return torch.from_numpy(pixels).movedim(3, 1)
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        """A (C, H, W) image, and the number of its class."""
+        image, label = self.sample(index)
+        return self.transform(image), self.numbers[str(label)] if self.numbers else 0
+
+    def sample(self, index: int) -> tuple[Tensor, Any]:
+        channels, height, width = image_shape(self.args)
+        if getattr(self.source, "shape", ())[1:] == (height, width, channels):
+            pixels = np.array(self.source[self.keys[index]])
+        else:
+            pixels = (self.memo or self.decode)(index)
+        return torch.from_numpy(pixels.transpose(2, 0, 1)), self.labels[index]
+
+    def decode(self, index: int) -> np.ndarray:
+        """(H, W, C) uint8, which depend on the file and the settings alone."""
+        channels, height, width = image_shape(self.args)
+        picture = self.picture(index, self.least_side or 2 * max(height, width))
+        if self.least_side:
+            picture = picture.reduce(max(min(picture.size) // self.least_side, 1))
+        elif self.args.centre_crop:
+            picture = ImageOps.fit(picture, (width, height))
+        else:
+            picture = picture.resize((width, height))
+        return np.atleast_3d(np.array(picture.convert("L" if channels == 1 else "RGB")))
 
     def picture(self, index: int, least_side: int) -> Image.Image:
-        """An image of any size. Another kind of source, such as a Dataset, needs to override only this."""
         key = self.keys[index]
-        if isinstance(self.source, Path):
-            return read_image(self.source / key, least_side, self.pixel_range)
-        return to_pil_image(self.source[key]).convert("RGB")
+        if isinstance(self.source, np.ndarray):
+            return to_pil_image(self.source[key]).convert("RGB")
+        return read_image(self.source / key, least_side, self.args.pixel_range)
 
-    def pictures(self, indices: Tensor, least_side: int, strict: bool = True) -> Iterator[Image.Image]:
-        """Those that can be read. If `strict`, one error then names all the others."""
-        problems = []
+    def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
+        """For a look at the data: those that can be read."""
         for index in indices.tolist():
-            try:
+            with contextlib.suppress(UserError):
                 yield self.picture(index, least_side)
-            except UserError as error:
-                problems.append(str(error))
-        if problems and strict:
-            raise UserError("\n".join(problems))
 
-    def subset(self, mask: np.ndarray) -> "Images":
-        columns = {name: getattr(self, name) for name in ("keys", "labels", "marks", "groups")}
-        return replace(self, **{name: column[mask] for name, column in columns.items() if column is not None})
-
-    def digest(self, index: int, most: int) -> int:
-        """Alike for copies: a hash of an image's size, and of up to `most` bytes from its middle."""
+    def digest(self, index: int) -> int:
+        """Alike for copies. Of a large image only 16 KiB from the middle count, unless those are nearly blank."""
         key = self.keys[index]
-        if isinstance(self.source, Path):
-            size = (self.source / key).stat().st_size
-            middle = np.fromfile(self.source / key, np.uint8, min(most, size), offset=max(size - most, 0) // 2)
-        else:
-            size = self.source[key].size
-            middle = self.source[key].ravel()[max(size - most, 0) // 2 :][:most]
-        hashed = hashlib.blake2b(middle.data, digest_size=7)  # a CRC is alike for small PNGs, which hold their own
-        return int(hashed.hexdigest(), 16) + size
+        content: Any = np.zeros(0)
+        with contextlib.suppress(ValueError):  # an empty file, which is named when it is decoded
+            content = np.memmap(self.source / key, mode="r") if isinstance(key, str) else self.source[key].ravel()
+        middle = content[len(content) // 2 :][: 2**14]
+        if len(content) > 2**15 and len(np.unique(middle)) > 200:
+            content = middle
+        return int(hashlib.blake2b(content.data, digest_size=7).hexdigest(), 16)  # small PNGs all have one CRC
+
+    def subset(self, rows: np.ndarray) -> "Images":
+        ids = None if self.ids is None else self.ids[rows]
+        return replace(self, keys=self.keys[rows], labels=self.labels[rows], ids=ids, groups=None, memo=None)
+
+    def unscaled(self, least_side: int) -> "Images":
+        """The same images with the detail that crops need."""
+        images = replace(self, least_side=least_side, small=False)
+        images.memo = remember(images.decode, len(self), 24 * least_side**2)
+        return images
 
     def spaced(self, most: int) -> Tensor:
         """The indices of up to `most` evenly spaced images."""
         return torch.arange(0, len(self), math.ceil(len(self) / most))
-
-    def in_order(self) -> tuple[Tensor, ...]:
-        """The indices of all the images, in batches."""
-        return torch.arange(len(self)).split(self.batch_size)
 
     @property
     def names(self) -> list[str]:
@@ -860,152 +839,199 @@ class Images(Dataset):
     @property
     def batch_size(self) -> int:
         """For passes without gradients."""
-        return max(1, min(256, 2**21 // math.prod(self.shape[1:])))
+        return 1 if self.least_side else max(1, min(256, 2**21 // math.prod(image_shape(self.args)[1:])))
+
+
+class OwnImages(Images):
+    """The rows `keys` of a Dataset of yours. Nothing of it is kept, so its __getitem__ runs for every sample."""
+
+    def sample(self, index: int) -> tuple[Tensor, Any]:
+        image, label = image_and_label(self.source[int(self.keys[index])])
+        return image if self.least_side else resize(image, image_shape(self.args)[1:]), label
+
+    def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
+        return iter([])
+
+    def digest(self, index: int) -> int:
+        return self.ids[index]
 
 
 Splits = dict[str, Images]
 
 
-def check_tiff(file: Path) -> None:
-    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
-    with Image.open(file) as opened:
-        if opened.mode == "RGBA" and np.mean(np.asarray(opened)[..., 3] % 255 > 0) > 0.5:
-            raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
-        first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(opened))
-        if max(others, default=0) >= first:
-            raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+def image_and_label(sample: Any) -> tuple[Tensor, Any]:
+    image, label, *_ = [*sample, ""] if isinstance(sample, tuple | list) else [sample, ""]
+    if not isinstance(image, Tensor) or image.ndim != 3:
+        raise UserError(f"a Dataset must give a (C, H, W) tensor, or that and a label, and not {image!r:.60}")
+    return image, np.asarray(label if np.ndim(label) == 0 else "")
 
 
-def read_image(file: Path, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
+def as_images(dataset: Any, args: Namespace) -> Images:
+    """Read a Dataset of yours once, for its labels and its copies. Its first image sets the shape."""
+    if isinstance(dataset, Images):
+        return dataset
+
+    def describe(index: int) -> tuple[int, Any]:
+        image, label = image_and_label(dataset[index])
+        return int(hashlib.blake2b(image.numpy().tobytes(), digest_size=7).hexdigest(), 16), label
+
+    ids, labels = read_all(describe, len(dataset), args)
+    first, _ = image_and_label(dataset[0])
+    if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
+        common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
+    args.channels, *size = first.shape
+    args.image_size = args.image_size or size
+    return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
+
+
+def remember(decode: Callable, count: int, most_bytes: int) -> Callable:
+    """Keep each result that fits its share of HELD_BYTES, in memory that the loader's workers share."""
+    room = min(HELD_BYTES // count, most_bytes + 256)
+    slots = np.ndarray((count, room), np.uint8, mmap.mmap(-1, count * room + 1))  # pages cost nothing until used
+    is_kept = mmap.mmap(-1, count)
+
+    def recall(index: int) -> np.ndarray:
+        if is_kept[index]:
+            return pickle.loads(slots[index])  # which only the lines below have written
+        pixels = decode(index)
+        if pixels.size + 256 <= room:
+            content = np.frombuffer(pickle.dumps(pixels), np.uint8)
+            slots[index, : len(content)] = content
+            is_kept[index] = True
+        return pixels
+
+    return recall
+
+
+def read_image(file: Any, least_side: int, pixel_range: list[float] | None = None) -> Image.Image:
     """The RGB pixels that a viewer shows. A large JPEG is decoded at a fraction of its size, down to `least_side`."""
     Image.MAX_IMAGE_PIXELS = None  # checked below, where the message can name the file
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave long histories there
     try:
-        with Image.open(file) as opened:
-            if math.prod(opened.size) > 100_000_000:
-                raise ValueError(f"{opened.width} x {opened.height} is over 100 megapixels")
-            if opened.format == "TIFF":
-                check_tiff(file)
-            deep_colour = re.search(r"RGB.?;16", str(opened.tile))
-            if deep_colour and pixel_range:
-                raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
-            opened.draft(None, (least_side, least_side))
-            opened.load()
-            with contextlib.suppress(Exception):  # the pixels are sound, whatever the metadata is
-                ImageOps.exif_transpose(opened, in_place=True)
-            image = opened.copy()
-        deep = image.mode[0] in "IF"
-        if deep:  # Pillow's own conversion clips at 255
-            low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
-            levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
-            if np.isnan(levels).any():
-                raise ValueError("some of its values are NaN")
-            if not pixel_range and (levels.min() < 0 or levels.max() > 255):
-                raise UserError(f"{file.parent} has images outside the range {low} to {high}: give --pixel-range")
-            image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
-            paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
-            image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
-        image.info["deep"] = deep or deep_colour is not None
-        return image.convert("RGB")
-    except UserError:
-        raise
+        with Image.open(file) as image:
+            if math.prod(image.size) > 100_000_000:
+                raise ValueError("it has over 100 megapixels")
+            if re.search(r"RGB.?;16", str(image.tile)):
+                image.info["deep"] = True
+                if pixel_range:
+                    raise ValueError("Pillow gives only the top 8 of its 16 bits a colour, whatever --pixel-range says")
+            if image.format == "TIFF":
+                check_tiff(image)
+            image.draft(None, (least_side, least_side))
+            return as_viewed(image, pixel_range)
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} ({error}): move it away or replace it") from None
 
 
+def check_tiff(image: Image.Image) -> None:
+    """A TIFF can hold more than a picture. Smaller further pages are thumbnails."""
+    first, *others = (math.prod(page.size) for page in ImageSequence.Iterator(image))
+    if max(others, default=0) >= first:
+        raise ValueError(f"it has {1 + len(others)} pages; save each as a file")
+    image.seek(0)
+    if image.mode == "RGBA" and np.mean(np.asarray(image)[..., 3] % 255 > 0) > 0.5:
+        raise ValueError("its fourth band is not like an alpha, and may be infrared; save three bands")
+
+
+def as_viewed(image: Image.Image, pixel_range: list[float] | None) -> Image.Image:
+    """Upright, opaque and in RGB of 8 bits. Its info says whether it was `deep`, with more bits than that."""
+    image.load()
+    with contextlib.suppress(Exception):  # the pixels are sound, whatever the metadata is
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode[0] in "IF":  # Pillow's own conversion clips at 255
+        low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
+        levels = ((np.asarray(image, float) - low) * 255 / (high - low)).round()
+        if pixel_range:
+            levels = levels.clip(0, 255)
+        if not 0 <= levels.min() <= levels.max() <= 255:
+            raise ValueError(f"it has values that are NaN or outside {low} to {high}; for those, give --pixel-range")
+        image = Image.fromarray(levels.astype(np.uint8))
+        image.info["deep"] = True
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        shades = np.asarray(image.convert("L"))[np.asarray(image)[..., 3] > 0]  # of what is not transparent
+        paper = "black" if shades.size and shades.mean() > 240 else "white"  # on which a white icon would vanish
+        image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
+    return image.convert("RGB")
+
+
 def check_depth(images: Images) -> None:
     """Refuse images that fill so little of their type's range, as 12 bits do of 16, that few levels are left."""
-    if images.pixel_range and not images.pixel_range[0] < images.pixel_range[1]:
+    pixel_range = images.args.pixel_range
+    if pixel_range and not pixel_range[0] < pixel_range[1]:
         raise UserError("--pixel-range takes the value of black and then a larger one of white")
-    sample = list(images.pictures(images.spaced(20), 32, strict=False))
-    deep = [picture for picture in sample if picture.info.get("deep")]
-    if deep and not images.pixel_range and np.ptp([picture.getextrema() for picture in deep]) < 100:
-        problem = f"the images in {images.source} have over 8 bits, but use a small part of their range"
-        raise UserError(f"{problem}: give their black and white, such as --pixel-range 0 4095")
+    sample = list(images.pictures(images.spaced(20), 32))
+    deep = [picture.getextrema() for picture in sample if "deep" in picture.info]
+    if deep and not pixel_range and np.ptp(deep) < 100:
+        raise UserError(f"{images.source} has over 8 bits but uses few: give a range, such as --pixel-range 0 4095")
     if sample and np.max([picture.getextrema() for picture in sample]) == 1:
         raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
 
-def list_images(folder: Path) -> Images:
-    """Every image under a folder, in sorted order. Its label is its top sub-folder, or "" if it lies loose."""
-    sizes = {}
+def walk(folder: Any, above: tuple = ()) -> Iterator[str]:
+    """The relative names of the files under a folder. Links are followed, but not to a parent, which has no end."""
+    above = (*above, os.path.realpath(folder))
+    for entry in os.scandir(folder):
+        if entry.is_file() or entry.name.startswith((".", "__MACOSX")):
+            yield entry.name
+        elif not entry.is_dir():
+            common.remark(f"passed over the dangling link {entry.name} in {os.fspath(folder)}")
+        elif os.path.realpath(entry) not in above:
+            yield from (f"{entry.name}/{name}" for name in walk(entry, above))
+
+
+def list_images(folder: Path, args: Namespace) -> Images:
+    """Every image under a folder, in sorted order. Its label is its top sub-folder."""
+    names = []
     skipped = Counter[str]()
-
-    def visit(directory: Any, prefix: str, above: set) -> None:
-        real = os.path.realpath(directory)
-        if real in above:  # a link to a parent would never end
-            return
-        for entry in os.scandir(directory):
-            name = entry.name
-            extension = os.path.splitext(name)[1].lower()
-            if name.startswith(".") or name == "__MACOSX":
-                skipped["hidden"] += 1
-            elif entry.is_dir():
-                visit(entry, f"{prefix}{name}/", above | {real})
-            elif entry.is_symlink() and not os.path.exists(entry):
-                skipped[f"dangling link {prefix}{name}"] += 1
-            elif extension in EXTENSIONS:
-                sizes[prefix + name] = entry.stat().st_size
-                if len(sizes) % 100_000 == 0:
-                    common.remark(f"{folder}: {len(sizes):,} images so far")
-            else:
-                skipped[extension or "without extension"] += 1
-
-    visit(folder, "", set())
+    listing = sorted(common.progress(walk(folder), f"listing {folder}")) if RANK == 0 else []
+    for name in common.from_first_rank(listing):  # one rank lists, to spare a shared disk
+        kind = "hidden" if re.search(r"(^|/)(\.|__MACOSX)", name) else os.path.splitext(name)[1].lower()
+        if kind in EXTENSIONS:
+            names.append(name)
+        else:
+            skipped[kind or "without extension"] += 1
     if skipped:
         common.remark(f"{folder}: passed over " + ", ".join(f"{skipped[kind]} {kind}" for kind in sorted(skipped)))
-    if not sizes:
+    if not names:
         raise UserError(f"no images in {folder}: it needs files such as .jpg, .png or .tif")
-    names = sorted(sizes)
     top = names[0].split("/")[0]
     is_wrapper = top.lower() in ("images", folder.name.lower()) or re.match(SPLIT_LIKE, top.lower())
     start = len(top) + 1 if is_wrapper and names[-1].startswith(f"{top}/") else 0  # all lie in it, so it is no class
-    labels = [name[start:].split("/")[0] if "/" in name[start:] else "" for name in names]
-    checksum = common.hash32(sorted(sizes.items()))
-    marks = np.array([sizes[name] for name in names])
-    return Images(folder, np.array(names, object), np.array(labels, object), checksum, marks=marks)
+    labels = [os.path.dirname(name[start:]).split("/")[0] for name in names]
+    if not args.old_rules:  # a Mac spells accents in another way
+        labels = [unicodedata.normalize("NFC", label) for label in labels]
+    return Images(folder, np.array(names, object), np.array(labels, object), args)
 
 
 def named_splits(names: Iterable[str]) -> dict[str, str]:
-    """Of the names of folders side by side, those that are splits, by split. Of several, the shortest is taken."""
+    """Of names side by side, those that are splits, by split. Of several, the shortest is taken."""
     found = {}
     for name in sorted(sorted(names), key=len, reverse=True):
         match = re.search(f"(?<![a-z]){SPLIT_LIKE}", name.lower())
         if match:
             found[match[1]] = name
     if len(found) > 1:
-        return {split: found[split] for split in SPLIT_NAMES if split in found}
+        return {split: found[split] for split in SPLITS if split in found}
     return {split: name for split, name in found.items() if re.match(SPLIT_LIKE, name.lower())}  # not bullet_train
 
 
-def list_splits(folder: Path, old_rules: bool) -> Splits:
-    for entry in folder.iterdir():
-        if named_splits([entry.name]) and not entry.exists():
-            raise UserError(f"{entry} is a link to {entry.readlink()}, which is missing: mount it, or remove the link")
-    subs = sorted(sub.name for sub in folder.glob("[!.]*") if sub.is_dir() and sub.name != "__MACOSX")
+def list_splits(folder: Path, args: Namespace) -> Splits:
+    entries = [entry for entry in folder.glob("[!.]*") if entry.name != "__MACOSX"]
+    subs = [entry.name for entry in entries if not entry.is_file()]  # a dangling link too, which fails when listed
     found = named_splits(subs)
-    others = [name for name in subs if name not in found.values()]
-    if "train" not in found and others:
-        found = {}
-    if list(found) == ["train"] and found["train"].lower() not in SPLIT_NAMES["train"]:
-        found = {}  # alone, a folder such as train_images only wraps the rest
-    if others and len(found) == 1 and not any(map(Path.is_dir, (folder / found["train"]).iterdir())):
-        found = {}  # class folders, of which one is called train
-    if found:
-        others += [file.name for file in folder.iterdir() if file.suffix.lower() in EXTENSIONS or not file.exists()]
-    if found and others:
-        common.remark(f"{folder}: passed over {', '.join(others[:9])}, beside the splits")
-    splits = {split: list_images(folder / name) for split, name in found.items()} or {"train": list_images(folder)}
-    if old_rules:
-        return splits
-    if "train" in splits:
-        check_layout(splits["train"])
-    for images in splits.values():  # a Mac spells accents in another way
-        images.labels = np.array([unicodedata.normalize("NFC", label) for label in np.asarray(images.labels)], object)
-    return splits
+    train = found.get("train", "")
+    has_others = len(subs) > len(found)
+    if list(found) == ["train"]:  # it may be a class that is called so, or a folder such as train_images
+        is_class = has_others and not any(map(Path.is_dir, (folder / train).iterdir()))
+        if is_class or train.lower() not in ("train", "training"):
+            found = {}
+    if not found or (has_others and not train):
+        return {"train": list_images(folder, args)}
+    beside = sorted(entry.name for entry in entries if entry.name not in found.values())
+    if beside:
+        common.remark(f"{folder}: passed over {', '.join(beside[:9])}, beside the splits")
+    return {split: list_images(folder / name, args) for split, name in found.items()}
 
 
 def check_layout(train: Images) -> None:
@@ -1014,84 +1040,63 @@ def check_layout(train: Images) -> None:
     for directory in set(map(os.path.dirname, train.keys)):
         for path in [Path(directory), *Path(directory).parents][:-1]:
             children[path.parent].add(path.name)
-    for parent in sorted(children, reverse=True):
-        names = sorted(children[parent])
-        problem = f"{train.source / parent} holds {', '.join(names[:9])}"
+    for parent, names in sorted(children.items(), reverse=True):
+        problem = f"{train.source / parent} holds {', '.join(sorted(names)[:9])}"
         all_like_splits = all(re.match(r"(?i:(train|val|test)(ing|id|idation)?)(?![a-z])", name) for name in names)
         if named_splits(names).keys() - {"train"} or (all_like_splits and len(names) > 1):
-            remedy = "give --data a folder with train beside val or test, or rename them"
-            raise UserError(f"{problem}, which would all be trained on: {remedy}")
+            raise UserError(f"{problem}, which would all be trained on: give --data a folder with train beside val")
         if len(names) > 1 and {"images", "imgs"} & set(map(str.lower, names)):
             raise UserError(f"{problem}, which would all be taken for images: give --data a folder of images alone")
 
 
-def share_listing(splits: Splits) -> Splits:
-    """Rank 0's listing. Each rank adds the sizes of some files as it sees them, so that unlike disks are noticed."""
-    splits = common.from_first_rank(splits, patient=True)  # one rank lists, to spare a shared disk
-    for images in splits.values():
-        files = [f"{images.source}/{key}" for key in images.keys[:: 1 + len(images) // 1000]]
-        sizes = [os.path.isfile(file) and os.path.getsize(file) for file in files]
-        images.checksum = common.hash32(images.checksum, sizes)
-    return splits
-
-
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
+    """An array of Python objects, which would need pickled code, stands as an empty one."""
     try:
         arrays = np.load(file, mmap_mode="r")
         if isinstance(arrays, np.ndarray):
             return {"train_images": arrays}
         plain = [name for name in arrays if b"'|O'" not in arrays.zip.open(f"{name}.npy").read(128)]
-        if not plain:
-            raise ValueError("it holds Python objects")
-        if len(plain) < len(arrays):
-            common.remark(f"{file}: passed over {', '.join(set(arrays) - set(plain))}, which need pickled code")
-        return {name: arrays[name] for name in plain}
+        return {name: arrays[name] if name in plain else np.zeros(0, object) for name in arrays}
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as a .npz or .npy file of plain arrays ({error})") from None
 
 
-def array_splits(file: Path) -> Splits:
+def array_splits(file: Path, args: Namespace) -> Splits:
     """The splits of an array file. Keras's names count too: x_train is train_images, and y_train train_labels."""
-    arrays = read_arrays(file)
-    left = {name.lower(): name for name in arrays}
-
-    def take(split: str, word: str, letter: str) -> np.ndarray | None:
-        forms = [form for name in SPLIT_NAMES[split] for form in (f"{name}_{word}", f"{letter}_{name}")]
-        return next((arrays[left.pop(form)] for form in forms if form in left), None)
-
+    arrays = {}
+    for name, array in read_arrays(file).items():
+        name = re.sub("^x_(.*)", r"\1_images", name.lower())
+        name = re.sub("^y_(.*)", r"\1_labels", name)
+        arrays[re.sub("(ing|id|idation)_", "_", name)] = array
     splits = {}
-    for split in SPLIT_NAMES:
-        pixels = take(split, "images", "x")
-        if pixels is not None:
-            splits[split] = from_array(pixels, take(split, "labels", "y"), f"{split}_images in {file}")
+    for split in SPLITS:
+        if f"{split}_images" in arrays:
+            splits[split] = from_array(arrays.pop(f"{split}_images"), arrays.pop(f"{split}_labels", None), args)
     if not splits:
         raise UserError(f"{file} has no array named train_images, only {', '.join(arrays)}")
-    if left:
-        common.remark(f"{file}: passed over the arrays {', '.join(left.values())}")
+    if arrays:
+        common.remark(f"{file}: passed over the arrays {', '.join(arrays)}")
     return splits
 
 
-def from_array(pixels: np.ndarray, labels: np.ndarray | None, name: str) -> Images:
+def from_array(pixels: np.ndarray, labels: np.ndarray | None, args: Namespace) -> Images:
+    """Labels count only if there is one for each image."""
     source = pixels[..., None] if pixels.ndim == 3 else pixels
     if source.dtype != np.uint8 or source.shape[3:] not in [(1,), (3,)] or not source.size:
-        raise UserError(f"{name} is {pixels.dtype} {pixels.shape}: it must be uint8, N x H x W or N x H x W x 3")
+        raise UserError(f"images are {pixels.dtype} {pixels.shape}: give plain arrays of uint8, N x H x W (x 3)")
     if pixels.ndim == 3 and pixels.shape[1] > pixels.shape[2] in (1, 3, 4):
-        raise UserError(f"{name} has the shape {pixels.shape} of a single image: save it as 1 x H x W x C")
+        raise UserError(f"an array has the shape {pixels.shape} of a single image: save it as 1 x H x W x C")
     count = len(pixels)
-    if labels is not None and labels.shape[:1] != (count,):
-        raise UserError(f"{name} has {count} images but labels of shape {labels.shape}: give one for each")
-    if labels is not None and labels.size != count:
-        common.remark(f"{name}: passed over labels of shape {labels.shape}, which are not one for each image")
-        labels = None
-    if labels is not None:
-        labels = labels.ravel()
-        if labels.dtype.kind == "S":
-            labels = labels.astype(str)
-    sample = pixels[:: 1 + count // 1000].tobytes()
-    return Images(source, np.arange(count), labels, common.hash32(pixels.shape, zlib.crc32(sample)))
+    if labels is not None and labels.shape[:1] not in [(count,), (0,)]:
+        raise UserError(f"there are {count} images but labels of shape {labels.shape}: give one for each")
+    if labels is None or labels.size != count:
+        labels = np.full(count, "")
+    if labels.dtype.kind == "S":
+        labels = labels.astype(str)
+    return Images(source, np.arange(count), labels.ravel(), args)
 
 
-def draw_glyphs(count: int, seed: int) -> Images:
+def draw_glyphs(count: int, seed: int, args: Namespace) -> Images:
     """Ten digits in Pillow's own font, under random pose, weight and colour."""
     random = np.random.RandomState(seed)
     font = ImageFont.load_default(24)
@@ -1103,28 +1108,30 @@ def draw_glyphs(count: int, seed: int) -> Images:
         centre = tuple(random.uniform(12, 20, 2))
         picture = Image.new("RGB", (32, 32), paper)
         ImageDraw.Draw(picture).text(centre, str(digit), ink, font, "mm", stroke_width=random.randint(2))
-        angle = random.uniform(-30, 30)
-        pictures.append(picture.rotate(angle, Image.Resampling.BILINEAR, fillcolor=paper))
-    return from_array(np.array(pictures), digits, "glyphs")
+        pictures.append(picture.rotate(random.uniform(-30, 30), Image.Resampling.BILINEAR, fillcolor=paper))
+    return from_array(np.array(pictures), digits, args)
 
 
-def read_named_set(name: str, folder: Path, download: bool, train: bool) -> Images:
+def read_named_set(name: str, train: bool, args: Namespace) -> Images:
     dataset = getattr(torchvision.datasets, NAMED_SETS[name])
-    stem = "train" if train else "t10k"
-    loose = folder / f"{stem}-images-idx3-ubyte.gz"  # as Debian installs the MNIST family
+    stem = Path(args.data_dir, "train" if train else "t10k")
+    loose = f"{stem}-images-idx3-ubyte.gz"  # as Debian installs the MNIST family
     try:
-        if "mnist" in name and loose.exists():
-            with gzip.open(loose) as pixels, gzip.open(folder / f"{stem}-labels-idx1-ubyte.gz") as numbers:
+        if "mnist" in name and os.path.exists(loose):
+            with gzip.open(loose) as pixels, gzip.open(f"{stem}-labels-idx1-ubyte.gz") as numbers:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            dataset = dataset(folder, train, download=download)
+            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+                dataset(args.data_dir, download=True)
+            common.from_all_ranks(None, patient=True)  # the others wait for that download
+            dataset = dataset(args.data_dir, train)
             images = np.asarray(dataset.data)
             labels = np.asarray(dataset.targets)
     except (RuntimeError, OSError, EOFError, ValueError, zlib.error) as error:
-        cause = " ".join(str(error).split(". You can")[0].split())
-        raise UserError(f"cannot open {name} in {folder} ({cause}): set --data-dir, or add --download") from None
-    return from_array(images, np.array(dataset.classes)[labels], name)
+        cause = re.split(r"\n|\. You can", str(error))[0]
+        raise UserError(f"cannot open {name} in {args.data_dir} ({cause}): set --data-dir, or add --download") from None
+    return from_array(images, np.array(dataset.classes)[labels], args)
 
 
 def data_source(text: str) -> str | Path:
@@ -1132,72 +1139,49 @@ def data_source(text: str) -> str | Path:
     return text if text in ("glyphs", *NAMED_SETS) else Path(text)
 
 
-def find_splits(data: str | Path, args: Namespace) -> Splits:
+def find_splits(data: Any, args: Namespace) -> Splits:
     """The splits that a name, a folder or an array file comes with. A new name goes into data_source too."""
+    if data in NAMED_SETS:
+        return {"train": read_named_set(data, True, args), "test": read_named_set(data, False, args)}
     if args.data not in NAMED_SETS:
         common.refuse_idle(args, "data_dir download", "on data that is no named set")
     if data == "glyphs":
         common.remark("glyphs is a built-in demo set; give --data to train on your own")
-        return {"train": draw_glyphs(5000, 0), "test": draw_glyphs(1000, 1)}
-    if isinstance(data, str) and data in NAMED_SETS:
-        folder = Path(args.data_dir)
-        if args.download and os.getenv("LOCAL_RANK", "0") == "0":
-            read_named_set(data, folder, download=True, train=True)
-        common.from_all_ranks(None, patient=True)  # the others wait for that download
-        return {split: read_named_set(data, folder, False, split == "train") for split in ("train", "test")}
-    path = Path(data)
-    if path.is_dir():
-        splits = share_listing(list_splits(path, args.old_rules) if RANK == 0 else {})
-    elif path.exists() and path.suffix.lower() in (".npz", ".npy"):
-        splits = array_splits(path)
-    else:
-        problem = "is another kind of file" if path.exists() else "does not exist"
-        raise UserError(f"{data} {problem}: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
+        return {"train": draw_glyphs(5000, 0, args), "test": draw_glyphs(1000, 1, args)}
+    if not os.path.exists(data):
+        raise UserError(f"{data} does not exist: give a folder, a .npz or .npy file, glyphs, {', '.join(NAMED_SETS)}")
+    splits = list_splits(Path(data), args) if os.path.isdir(data) else array_splits(data, args)
     if "train" not in splits and not args.eval:
         raise UserError(f"{data} has {' and '.join(splits)} alone: training needs a train folder or train_images")
-    for images in splits.values():
-        images.pixel_range = args.pixel_range
-        images.centre_crop = args.centre_crop
+    if "train" in splits and os.path.isdir(data) and not args.old_rules:
+        check_layout(splits["train"])
     return splits
 
 
-def first_alike(values: np.ndarray) -> np.ndarray:
+def first_alike(values: Any) -> np.ndarray:
     """For each value, the index of the first that equals it."""
     _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
     return firsts[inverse]
 
 
-def mend_cut(images: Images, is_val: np.ndarray) -> np.ndarray:
-    """Keep each group and all copies of an image on one side, and leave no class wholly in val."""
-    leaders = np.arange(len(images))  # each image goes where its leader does
-    suspects = leaders.copy()
-    for most in (2**14, 2**40):  # only those that are alike in a part are read whole
-        own = torch.tensor([images.digest(index, most) for index in suspects[RANK::WORLD]], dtype=torch.long)
-        firsts = first_alike(common.gather(own, len(suspects)).numpy())
-        leaders[suspects] = suspects[firsts]
-        suspects = suspects[np.bincount(firsts)[firsts] > 1]
-    if images.groups is not None:
-        leaders = first_alike(images.groups)[leaders]
-    is_val = is_val[leaders]
-    if images.labels is None or len(set(images.labels)) > 0.9 * len(images):  # such labels are no classes
-        return is_val
-    classes = first_alike(images.labels)
-    untrained = ~np.isin(classes, classes[~is_val])
-    return is_val & ~np.isin(leaders, leaders[untrained])
-
-
 def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
-    fraction = args.val_fraction
     if isinstance(images.source, Path):
-        is_val = np.array([common.hash32(name) for name in images.keys]) < fraction * 2**32
+        is_val = np.array([common.hash32(name) for name in images.keys]) < args.val_fraction * 2**32
     else:
-        is_val = np.random.RandomState(0).permutation(count) < int(fraction * count)
-    if not args.old_rules and not is_val.all():
-        is_val = mend_cut(images, is_val)
+        is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
+    if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
+        digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
+        leaders = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
+        if images.groups is not None:
+            leaders = first_alike(images.groups)[leaders]
+        is_val = is_val[leaders]
+        classes = first_alike(images.labels)
+        if len(set(classes)) < 0.9 * count:  # or the labels are no classes
+            is_val &= ~np.isin(leaders, leaders[~np.isin(classes, classes[~is_val])])
     if is_val.sum() in (0, count):
-        common.remark(f"warning: --val-fraction {fraction} cannot split {count} images, so there is no val")
+        common.remark(f"warning: --val-fraction {args.val_fraction} cannot split {count} images, so there is no val")
         return {"train": images}
     return {"train": images.subset(~is_val), "val": images.subset(is_val)}
 
@@ -1206,158 +1190,153 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
     """Cut val from train if there is none. Other data than the run's is not cut for --eval, but scored as `all`."""
     if "train" not in splits:
         return splits
-    place = os.path.abspath(args.data)
-    checksum = splits["train"].checksum
+    train = splits["train"]
+    marks = [os.path.abspath(args.data), common.hash32(train.names, int(train.digest(0)))]
     if not args.eval:
-        args.trained_on = [place, checksum]
+        args.trained_on = marks
     elif len(splits) == 1 and "trained_on" in args:
-        is_own = place in args.trained_on or checksum in args.trained_on  # it may have changed, or moved
+        is_own = set(marks) & set(args.trained_on)  # it may have moved, or changed
         if not is_own or "labels" in args.given:  # another table picks other images
-            return {"all": splits["train"]}
+            return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
     return hold_out(splits.pop("train"), args) | splits
 
 
-def refuse_trained_val(splits: Splits, args: Namespace) -> None:
-    """--eval cuts val again, which after a change of the data or of --val-fraction may take in trained images."""
-    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
-        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", torch.arange(0))
-        if torch.isin(identities(splits)["val"], trained).any():
-            raise UserError("val now holds images that were trained on: undo the change, or give other --data")
-
-
-def has_colour(images: Images) -> bool:
-    """Whether any of a sample has, which usually tells, or else any of this rank's share of all the images."""
-    if isinstance(images.source, np.ndarray) and images.source.shape[3] == 1:
-        return False
-    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])
-    return any(np.diff(np.asarray(picture)).any() for picture in images.pictures(indices, 32, strict=False))
-
-
 def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
-    """Set args.channels and args.image_size, where a checkpoint has not. The size is that of up to 200 images."""
+    """Set args.channels and args.image_size, where a checkpoint has not. Data is grey only if every image is."""
     if "channels" not in args or args.eval:
         check_depth(images)
-    colours = common.from_all_ranks("channels" not in args and has_colour(images), patient=True)
-    args.channels = getattr(args, "channels", 3 if any(colours) else 1)
+    indices = torch.cat([images.spaced(200), common.shard(torch.arange(len(images)))])  # a sample usually tells
+    pictures = common.progress(images.pictures(indices, 32), "looking for colour")
+    must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
+    has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
+    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
-    sample = images.pictures(images.spaced(200), 129, strict=False)  # still past 128 if the original is
-    sizes = {picture.size for picture in sample}
+    sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
     width, height = sizes.pop() if len(sizes) == 1 else (photo_size, photo_size)
     if max(height, width) > 128:
         height = width = photo_size
     args.image_size = height if height == width else [height, width]
 
 
-def image_shape(args: Namespace) -> tuple[int, ...]:
+def image_shape(args: Namespace) -> tuple:
     """(C, H, W)."""
-    return args.channels, *np.broadcast_to(args.image_size, 2).tolist()
+    size = args.image_size
+    return (args.channels, size, size) if isinstance(size, int) else (args.channels, *size)
 
 
-def prepare(splits: Splits, args: Namespace, device: torch.device) -> Splits:
-    """Give the splits their shape. If they are small, the ranks share the decoding and each holds all the pixels."""
-    shape = image_shape(args)
-    is_small = sum(map(len, splits.values())) * math.prod(shape) <= HELD_BYTES
-    decoded = {}
-    problems = []
-    for split, images in splits.items():
-        images.shape = shape
-        decoded[split] = [images[torch.arange(0)]]  # for a rank that gets no image
-        batches = own_batches(images) if is_small or args.check_data else []
-        for done, batch in enumerate(batches, 1):
-            try:
-                pixels = images[batch]
-                if is_small:
-                    decoded[split].append(pixels)
-            except UserError as error:
-                problems += str(error).splitlines()
-            if done % 8 == 0 and isinstance(images.source, Path):
-                common.say(f"decoding {images.source}: {done / len(batches):.0%}", "\r")
-    common.fail_together(problems)
-    if is_small:
-        for split, images in splits.items():
-            held = common.gather(torch.cat(decoded.pop(split)), len(images))
-            rows: Any = held.contiguous().numpy()
-            images.checksum = zlib.crc32(rows, images.checksum)
-            images.marks = np.array(list(map(zlib.crc32, rows)))
-            images.held = held.to(device, memory_format=torch.channels_last)
+def prepare(splits: Splits, args: Namespace) -> Splits:
+    """Give the splits their memory and their ids. Small data is read now, so that one error names every bad file."""
+    size = math.prod(image_shape(args))
+    total = size * sum(map(len, splits.values()))
+    problems: list[str] = []
+    for images in splits.values():
+        if isinstance(images, OwnImages):
+            continue
+        images.memo = remember(images.decode, len(images), size)
+        images.small = total <= min(SMALL_BYTES, HELD_BYTES)
+        if images.small or args.check_data:
+            read = functools.partial(inspect, images)
+            if isinstance(images.source, np.ndarray):  # whose rows are read sooner than a loader could pass them on
+                images.ids = np.array([read(index)[0] for index in range(len(images))])
+            else:
+                images.ids, errors = read_all(read, len(images), args)
+                problems += filter(None, errors)
+        if not images.small:
+            images.ids = name_and_size(images)
+    if problems:
+        raise UserError("\n".join(problems))
+    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
+        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", [])
+        if np.isin(splits["val"].ids, trained).any():  # val was cut again, perhaps otherwise
+            raise UserError("val now holds images that were trained on: undo the change, or give other --data")
     return splits
 
 
+def inspect(images: Images, index: int) -> tuple[int, str]:
+    """An image's id by its pixels, or else why it cannot be read."""
+    try:
+        image, _ = images.sample(index)
+    except UserError as error:
+        return 0, str(error)
+    return zlib.crc32(image.numpy().tobytes()) << 31, ""
+
+
+def name_and_size(images: Images) -> np.ndarray:
+    """Ids that need no image to be read. The ranks share the work."""
+    ids = []
+    for key in common.progress(images.keys[RANK::WORLD], f"sizing {len(images):,} images"):
+        size = os.path.getsize(images.source / key) if isinstance(key, str | Path) else 0
+        ids.append((size << 31) + common.hash32(os.path.basename(str(key))))
+    return common.gather(torch.tensor(ids, dtype=torch.long), len(images)).numpy()
+
+
 def warn_of_copies(train: Images, images: Images, split: str) -> None:
-    """Compare up to 200 images with up to 2,000 training images of the same marks: cheap for data of any size."""
-    if RANK != 0 or train.marks is None or images.marks is None:
-        return
-
-    def content(images: Images, index: int) -> int:
-        if images.held is not None:
-            return hash(images.held[index].cpu().numpy().tobytes())
-        return hash(Path(str(images.source), images.keys[index]).read_bytes())
-
-    suspects = np.flatnonzero(np.isin(images.marks, train.marks))[:200]
-    alike = np.flatnonzero(np.isin(train.marks, images.marks[suspects]))[:2000]
-    twins = {content(train, index): train.keys[index] for index in alike}
-    for index in suspects:
-        twin = twins.get(content(images, index))
-        if twin is not None:
-            example = f"such as {images.keys[index]} and {twin}"
-            common.remark(f"warning: {split} and train have identical images, {example}, so its scores are too good")
-            return
+    for index in np.flatnonzero(np.isin(images.ids, train.ids))[:9]:
+        twin = int(np.argmax(train.ids == images.ids[index]))
+        if torch.equal(images.sample(index)[0], train.sample(twin)[0]):  # ids can be alike by chance
+            example = f"such as {images.keys[index]} and {train.keys[twin]}"
+            return common.remark(f"warning: {split} and train have identical images, {example}, so it scores too well")
 
 
-def open_data(args: Namespace, device: torch.device, photo_size: int = PHOTO_SIZE) -> Splits:
-    """train, and val and test where there are any. Sets args.channels and args.image_size."""
-    return open_splits(find_splits(args.data, args), args, device, photo_size)
-
-
-def open_splits(splits: Splits, args: Namespace, device: torch.device, photo_size: int) -> Splits:
-    """Hold out val, choose the shape, say what was found, and decode it if it is small."""
-    splits = complete_splits(splits, args)
+def open_data(found: dict[str, Any], args: Namespace, photo_size: int = PHOTO_SIZE) -> Splits:
+    """Hold out val if there is none, set args.channels and args.image_size, and say what was found."""
+    splits = complete_splits({split: as_images(dataset, args) for split, dataset in found.items()}, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)
-    common.say(f"{args.data}: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
+    common.say(f"data: {sizes}, as {' x '.join(map(str, image_shape(args)))}")
     say_labels(splits[first])
-    prepare(splits, args, device)
-    refuse_trained_val(splits, args)
-    if not args.eval:
-        for split in others:
-            warn_of_copies(splits[first], splits[split], split)
+    prepare(splits, args)
+    for split in others:
+        warn_of_copies(splits[first], splits[split], split)
     return splits
 
 
 def say_labels(images: Images) -> None:
-    counts = Counter([] if images.labels is None else images.labels.tolist())
+    counts = Counter(map(str, images.labels))
     if counts.keys() - {""}:
         some = ", ".join(f"{label} ({counts[label]:,})" for label in sorted(counts)[:10])
         common.say(f"  classes or sub-folders ({len(counts):,}): {some}{', ...' if len(counts) > 10 else ''}")
 
 
-def open_inputs(path: Path, args: Namespace, resized: bool = True) -> Images:
+def open_inputs(path: Path, args: Namespace, least_side: int = 0) -> Images:
     """An image, a folder or an array file to use a model on. An array file's splits come one after the other."""
+    if args.channels not in (1, 3):
+        raise UserError(f"the model takes {args.channels} channels, which no image has: use load_model in Python")
     if not path.exists():
         raise UserError(f"{path} does not exist: give an image, a folder, or a .npz or .npy file")
     if path.is_dir():
-        images = list_images(path)
+        images = list_images(path, args)
     elif path.suffix.lower() in (".npz", ".npy"):
-        splits = array_splits(path)
-        parts: Any = [split.source for split in splits.values()]
-        if len({part.shape[1:] for part in parts}) != 1:
-            raise UserError(f"{path} needs train_images, val_images or test_images of one size: give one of them")
-        pixels = np.concatenate(parts) if len(parts) > 1 else parts[0]  # one alone may stay memory-mapped
-        labels = np.repeat(list(splits), list(map(len, parts))) if len(parts) > 1 else None  # as a folder's would be
-        images = from_array(pixels, labels, str(path))
+        splits = array_splits(path, args)
+        parts = [split.source for split in splits.values()]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise UserError(f"the splits of {path} differ in size: give a file with one of them")
+        images = from_array(parts[0], None, args)  # one alone may stay memory-mapped
+        if len(parts) > 1:  # labelled with their splits, as a folder's images are
+            images = from_array(np.concatenate(parts), np.repeat(list(splits), list(map(len, parts))), args)
     else:
-        images = Images(path.parent, np.array([path.name], object))
-    images = replace(images, shape=image_shape(args), pixel_range=args.pixel_range, centre_crop=args.centre_crop)
+        images = Images(path.parent, np.array([path.name], object), np.array([""]), args)
     check_depth(images)
-    _, height, width = images.shape
-    sample = images.pictures(images.spaced(20), 2 * max(height, width), strict=False)
-    if resized and RANK == 0 and any(picture.size != (width, height) for picture in sample):
-        common.warn_once(f"images are scaled to the model's {height} x {width} pixels")
-    return images
+    _, height, width = image_shape(args)
+    sample = images.pictures(images.spaced(20), 2 * max(height, width))
+    if not least_side and any(picture.size != (width, height) for picture in sample):
+        common.remark(f"images are scaled to the model's {height} x {width} pixels")
+    return replace(images, least_side=least_side)
+
+
+def preprocess(args: Namespace, device: str | torch.device, image: Any) -> Tensor:
+    """A file or a Pillow image as a (1, C, H, W) input, to the letter as open_inputs gives it."""
+    if getattr(image, "tile", None):  # opened but not yet decoded, which for a large JPEG goes by the model's size
+        image = image.filename or image
+    if isinstance(image, Image.Image):
+        images = from_array(np.asarray(as_viewed(image.copy(), args.pixel_range))[None], None, args)
+    else:
+        images = Images(Path(), np.array([image], object), np.array([""]), args)
+    return images[0][0][None].to(device) / 255
 
 
 def scored_split(data: Splits) -> str:
@@ -1366,60 +1345,109 @@ def scored_split(data: Splits) -> str:
 
 
 def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do."""
-    splits = [images for data in datasets for images in data.values()]
-    return common.hash32([(each.checksum, each.labels is not None and each.labels.tolist()) for each in splits])
+    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+    numbers = []
+    for images in itertools.chain(*map(dict.values, datasets)):
+        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
+    return common.hash32(numbers)
 
 
 def identities(data: Splits) -> dict[str, Tensor]:
-    """For each image a number that goes with it into another folder or split: from its pixels, or its name and size."""
-    numbers = {}
-    for split, images in data.items():
-        numbers[split] = torch.zeros(len(images), dtype=torch.long)
-        if images.marks is not None:
-            numbers[split] += torch.from_numpy(images.marks) << 31
-        if images.held is None:
-            numbers[split] += torch.tensor([common.hash32(os.path.basename(name)) for name in images.names])
-    return numbers
+    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
-def batch_order(images: Images, steps: range, args: Namespace) -> Iterator[Tensor]:
-    """This rank's indices at each of these steps."""
-    for step in steps:
-        yield common.batch_indices(len(images), args.batch_size, args.seed, step)
+@dataclass
+class Seeded(Dataset):
+    """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
+
+    read: Callable[[int], tuple]
+
+    def __getitem__(self, job: tuple[int, int]) -> tuple:
+        index, seed = job
+        common.seed_sample(seed)
+        return self.read(index)
 
 
-def own_batches(images: Images) -> list[Tensor]:
-    """This rank's part of one pass over a split. Nothing is padded, so it may be empty."""
-    indices = common.shard(torch.arange(len(images)))
-    return list(filter(len, indices.split(images.batch_size)))
+def seeded(indices: Tensor, *keys: object) -> list[tuple[int, int]]:
+    """A batch's jobs: each index, with a seed that depends on it and the keys alone."""
+    return [(index, common.hash32(*keys, index)) for index in indices.tolist()]
 
 
-def map_batches(function: Callable, images: Images, workers: int, device: torch.device) -> Iterator:
-    """What `function` makes of each batch's pixels, in order. The ranks share the work, so all must go through it."""
-    batches = images.in_order()
-    own = load(images, batches[RANK::WORLD], workers, device)
-    return common.in_turn(map(function, own), len(batches))
+def collate(samples: list[tuple]) -> tuple:
+    images, labels = map(np.stack, zip(*samples, strict=True))
+    return common.hand_over(images), labels
 
 
-def load(images: Dataset, batches: Iterable, workers: int, device: torch.device) -> Iterator[Tensor]:
-    """The (B, C, H, W) uint8 pixels of each batch of indices, on the device."""
-    held = getattr(images, "held", None)
-    if held is not None:
-        return (held[indices.to(device, non_blocking=True)] for indices in batches)
+def read_batches(read: Callable, jobs: Iterable[list], workers: int) -> Iterator:
+    if isinstance(jobs, list):
+        workers = min(workers, len(jobs[1:]))  # starting one takes longer than a batch
     loader = DataLoader(
-        images,
-        batch_size=None,
-        sampler=map(common.by_value, batches) if workers else batches,
+        Seeded(read),
+        batch_sampler=jobs,
         num_workers=workers,
-        collate_fn=common.hand_over if workers else None,
+        collate_fn=collate,
         multiprocessing_context=common.WorkerContext() if workers else None,
-        generator=torch.Generator(),  # or starting it would draw from the global generator
     )
-    loaded = (torch.as_tensor(pixels) for pixels in common.start_workers(loader))
-    if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
-        loaded = (pixels.pin_memory() for pixels in loaded)
-    return (pixels.to(device, non_blocking=True) for pixels in loaded)
+    return common.supervise(loader)
+
+
+def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
+    """The two columns of read(index) for every index."""
+    jobs = list(map(seeded, torch.arange(count).split(64)))
+    batches = common.progress(read_batches(read, jobs, args.workers), f"reading {count:,} images", len(jobs))
+    return list(map(np.concatenate, zip(*batches, strict=True)))
+
+
+def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+    if dataset.small:  # and so decoded already, which leaves little for workers to do
+        workers = min(workers, 2 if device.type == "cuda" else 0)
+    for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
+        pixels = torch.as_tensor(stacked)
+        if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
+            pixels = pixels.pin_memory()
+        pixels = pixels.to(device, non_blocking=True).movedim(-3, -1)
+        images = pixels.to(torch.float32, memory_format=torch.contiguous_format).movedim(-1, -3)  # channels last
+        if pixels.dtype == torch.uint8:
+            images /= 255
+        yield images, torch.from_numpy(labels).to(device, non_blocking=True)
+
+
+def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+    """The images of one batch. Like any loading, it leaves the generators to be seeded anew."""
+    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    return images
+
+
+def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+    """This rank's images and labels at each of these steps."""
+
+    def jobs(step: int) -> list:
+        return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
+
+    return load(dataset, map(jobs, steps), args.workers, device)
+
+
+def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+    """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
+    indices = torch.arange(len(dataset)) if indices is None else indices
+    batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
+    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
+        yield batch, images, labels
+
+
+def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+    """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
+    count = len(dataset if indices is None else indices)
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
+
+
+def collect(*arguments: Any) -> list[Tensor]:
+    """map_batches, with the batches joined."""
+    return list(map(torch.cat, zip(*map_batches(*arguments), strict=True)))
 
 
 if __name__ == "__main__":

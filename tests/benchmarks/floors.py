@@ -22,7 +22,7 @@ def untrained(folder, seed):
     from train_byol import small_encoder, standardize
 
     torch.manual_seed(seed)
-    encoder = small_encoder(32).eval()
+    encoder = small_encoder(3, 32).eval()
     initial = knn_top1(lambda batch: encoder(standardize(batch)), folder)
     images = torch.from_numpy(class_folders(Path(folder) / "train")[0]).permute(0, 3, 1, 2)
     torch.optim.swa_utils.update_bn(standardize(images[torch.randperm(len(images))[:1024]] / 255).split(256), encoder)

@@ -18,11 +18,11 @@ def bits_of(file, queries, device):
     import train_mac
 
     args = train_mac.parse_args(["--checkpoint", file])
-    model, data = train_mac.build_model(args, device), train_mac.open_experiment(args, device)
+    model, data = train_mac.build_model(args, device), train_mac.open_experiment(args)
     model.load_state_dict(torch.load(file)["model"])
     images, bits = data.get("test") or data["val"], []
     for indices in torch.arange(len(images)).split(32):
-        values = train_mac.to_levels(images[indices], args).to(device)
+        values = train_mac.to_levels(train_mac.take(images, indices, device), args)
         bits.append(sum(train_mac.query_bits(model, values, indices, n, args) for n in range(queries)) / queries)
     return torch.cat(bits, 1)
 

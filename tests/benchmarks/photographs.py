@@ -19,18 +19,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import train_vqvae as vq
 
 
+@torch.no_grad()
 def denoising(checkpoint, folder, sigma=0.1):
     """PSNR over all pixels of whole photographs. The blur's width is chosen on these same photographs."""
-    model, images = vq.load_model(checkpoint), vq.list_images(folder)
-    images.shape = (3, 0, 0)
+    model = vq.load_model(checkpoint)
+    images = vq.open_inputs(folder, vq.parse_args([f"--checkpoint={checkpoint}"]), vq.FULL_SIZE)
     errors, values = defaultdict(float), 0
     for index in range(len(images)):
-        clean = torch.tensor(vq.own_pixels(images, index)) / 255
+        clean = images[index][0] / 255
         pixels = vq.add_fixed_noise(clean[None], torch.tensor([index]), sigma)[0].mul(255).round().byte()
         outputs = {"input": pixels / 255}
         for width in (0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.4):
             outputs[f"blur {width}"] = gaussian_blur(pixels / 255, [9, 9], [width, width])
-        outputs["model"] = torch.tensor(vq.decode_in_tiles(model, *vq.encode_in_tiles(model, pixels.numpy()))) / 255
+        outputs["model"] = vq.decode_in_strips(model, *vq.encode_in_strips(model, pixels[None] / 255))[0] / 255
         for name, output in outputs.items():
             errors[name] += (output - clean).square().sum().item()
         values += clean.numel()
@@ -40,23 +41,22 @@ def denoising(checkpoint, folder, sigma=0.1):
 
 def decoding(folder, side, batch_size=64):
     """CPU time of decoding and cutting for a step, beside the default network's forward and backward pass."""
-    images = vq.list_images(folder)
-    images.shape = (3, side, side)
-    patches = vq.Patches(images, images, side, vq.patches_per_image(images, side))
+    args = argparse.Namespace(**vars(vq.parse_args(["--downsample=4", f"--image-size={side}"])), channels=3)
+    images = vq.list_images(folder, args)
+    patches = vq.Pairs(images, images, side)
+    count = patches.random_patches = vq.patches_per_image(images, side)
     start = time.process_time()
     for index in range(len(images)):
-        patches[index, 0]
+        patches[index]
     seconds = (time.process_time() - start) / len(images)
-    model = vq.build_model(
-        argparse.Namespace(**vars(vq.parse_args(["--downsample=4"])), channels=3), torch.device("cpu")
-    )
+    model = vq.build_model(args, torch.device("cpu"))
     batch, passes = torch.rand(batch_size, 3, side, side), []
     for _ in range(10):
         start = time.process_time()
         model(batch, batch)[0]["loss"].backward()
         passes.append(time.process_time() - start)
-    print(f"{1000 * seconds:.0f} ms an image, for {patches.count} patches")
-    print(f"a step: {1000 * seconds * batch_size / patches.count:.0f} ms, network {1000 * np.median(passes):.0f} ms")
+    print(f"{1000 * seconds:.0f} ms an image, for {count} patches")
+    print(f"a step: {1000 * seconds * batch_size / count:.0f} ms, network {1000 * np.median(passes):.0f} ms")
 
 
 if __name__ == "__main__":

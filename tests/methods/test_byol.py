@@ -14,7 +14,7 @@ import torchvision
 from sklearn.neighbors import KNeighborsClassifier
 from support.documented import documented_commands, shrink
 from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
-from support.samples import class_images, write_image
+from support.samples import class_images, in_memory, write_image
 from torch import nn
 from torchvision.transforms import v2
 
@@ -25,7 +25,7 @@ TINY = "--width 4 --hidden 16 --projection 8 --batch-size 12 --precision fp32 --
 
 
 def small_model():
-    return byol.BYOL(byol.small_encoder(2), 8, 32, 4, 3)
+    return byol.BYOL(byol.small_encoder(3, 2), 8, 32, 4, 3)
 
 
 def test_the_loss_is_normalised_row_by_row():
@@ -102,10 +102,10 @@ def test_collapse_metrics():
 
 def test_collapse_is_put_into_words(group, capsys):
     pixels, model = class_images(30, 0)[0], small_model()
-    train, val = (byol.Images(pixels, np.arange(30), shape=(3, 16, 16)) for _ in range(2))
+    train, val = (in_memory(byol, pixels) for _ in range(2))
     args = Namespace(classes=[], workers=0, crop=0.5, flip=True, blur=False)
     for _ in range(30):  # settles BatchNorm's statistics
-        model(*[train[torch.arange(30)] / 255] * 2)
+        model(*[torch.tensor(pixels).movedim(3, 1) / 255] * 2)
     assert byol.evaluate(model, val, train, args)[0]["feature_std"] > 0.3 and not capsys.readouterr().err
     nn.init.zeros_(model.encoder[0].weight)
     assert byol.evaluate(model, val, train, args)[0]["feature_std"] < 1e-3 and "collapsed" in capsys.readouterr().err
@@ -148,8 +148,10 @@ def test_both_views_have_the_statistics_of_torchvisions_per_image_transforms():
     image = (
         torch.tensor([0.5, 0.3, 0.1]).view(3, 1, 1) + 0.25 * torch.linspace(0, 1, side) + 0.2 * torch.rand(side, side)
     )
-    pixels, args = (255 * image).byte(), Namespace(flip=True, blur=True)
-    ours = zip(*(byol.two_views(pixels.expand(2, 8, -1, -1, -1), 8, 0.3, args) for _ in range(count // 8)), strict=True)
+    pixels, args = (255 * image).byte(), Namespace(crop=0.3, flip=True, blur=True)
+    ours = zip(
+        *(byol.two_views(pixels.expand(2, 8, -1, -1, -1) / 255, 8, False, args) for _ in range(count // 8)), strict=True
+    )
     for views, blur, solarize in zip(ours, (1.0, 0.1), (0.0, 0.2), strict=True):
         transforms = [v2.RandomResizedCrop(side, (0.3, 1)), v2.RandomHorizontalFlip()]
         transforms += [v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8), v2.RandomGrayscale(0.2)]
@@ -316,12 +318,12 @@ def test_the_documented_probe_trains_the_head_alone(shapes, tmp_path):
 def test_val_needs_classes_where_train_has_them(shapes, tmp_path):
     shutil.copytree(shapes / "train", tmp_path / "data" / "train")
     shutil.copytree(shapes / "val" / "ant", tmp_path / "data" / "val")
-    refuse("train_byol.py", "--data data", tmp_path, "loose in data/val")
+    refuse("train_byol.py", "--data data", tmp_path, "are loose")
 
 
 def test_an_image_does_not_vote_for_itself(group):
     pixels = np.random.RandomState(0).randint(0, 256, (200, 2, 2, 3), np.uint8)
-    images = byol.Images(pixels, np.arange(200), np.arange(200) % 100, shape=(3, 2, 2))
+    images = in_memory(byol, pixels, np.arange(200) % 100)
     args = Namespace(data="", classes=[], workers=0, crop=0.5, flip=True, blur=False)
     metrics, _ = byol.evaluate(byol.BYOL(torch.nn.Flatten(), 12, 4, 4, 0), images, images, args)
     assert metrics["knn_top1"] < 0.1

@@ -12,7 +12,7 @@ import torchvision
 from support.cases import scripted_val
 from support.documented import documented_commands, shrink
 from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
-from support.samples import CLASSES, class_images, write_classes, write_image
+from support.samples import CLASSES, class_images, in_memory, settings, write_classes, write_image
 from torch import nn
 
 import common
@@ -67,8 +67,8 @@ def test_partners_need_no_exchange_when_the_batch_divides(monkeypatch):
 
 
 def test_erasing_is_drawn_per_sample():
-    args = Namespace(batch_size=400, classes="ab", shift=0, flip=False, erase=0.25, mixup=0, cutmix=0)
-    images, _ = script.augment(torch.zeros(400, 1, 20, 20), torch.zeros(400, dtype=torch.long), 1, args)
+    args = Namespace(batch_size=400, classes="ab", crop=1, shift=0, flip=False, erase=0.25, mixup=0, cutmix=0)
+    images, _ = script.augment(torch.zeros(400, 1, 20, 20), torch.zeros(400, dtype=torch.long), args)
     erased = (images > 0).float().mean((1, 2, 3))
     assert 70 < (erased > 0).sum() < 130 and erased.max() <= 0.36 and len(erased.unique()) > 20
 
@@ -76,21 +76,21 @@ def test_erasing_is_drawn_per_sample():
 @pytest.mark.parametrize("change", [{}, {"crop": 0.5}, {"shift": 1}, {"flip": True}])
 def test_only_an_identity_crop_leaves_the_pixels_as_they_are(change):
     plain = {"crop": 1, "shift": 0, "flip": False, "erase": 0, "mixup": 0, "cutmix": 0}
-    args = Namespace(batch_size=30, classes="ab", **plain | change)
+    args = Namespace(batch_size=30, classes="ab", channels=3, image_size=[7, 9], **plain | change)
     images = torch.rand(30, 3, 7, 9)
-    inputs, _ = script.augment(images, torch.zeros(30, dtype=torch.long), args.crop, args)
+    inputs, _ = script.augment(images, torch.zeros(30, dtype=torch.long), args)
     assert torch.equal(inputs, images) == (not change)
 
 
 def test_worker_crops_depend_on_seed_and_image_alone_and_see_the_whole_photograph(tmp_path):
     write_image(tmp_path / "wide.png", np.tile(np.arange(256, dtype=np.uint8), (150, 1)))
-    images = script.Images(tmp_path, np.array(["wide.png"] * 40), shape=(1, 64, 64))
-    crops, state = script.Crops(images, 0.08, 2), torch.get_rng_state()
-    batch = crops[7, torch.arange(40)]
-    assert batch.shape == (2, 40, 1, 64, 64) and torch.equal(state, torch.get_rng_state())
-    assert torch.equal(crops[7, torch.tensor([3])][:, 0], batch[:, 3]) and not torch.equal(batch[0], batch[1])
-    assert not torch.equal(crops[8, torch.arange(40)], batch)
-    assert batch.min() < 20 and batch.max() > 235  # a centre crop would span only 53 to 203
+    args = settings(channels=1, image_size=64, crop=0.08, flip=False)
+    crops = script.training_set(script.Images(tmp_path, np.array(["wide.png"] * 40), np.zeros(40), args), args)
+    jobs = [script.seeded(torch.tensor(indices), seed) for indices, seed in [(range(40), 7), ([3], 7), (range(40), 8)]]
+    batch, alone, other = (images for images, _ in script.load(crops, jobs, 0, torch.device("cpu")))
+    assert batch.shape == (40, 1, 64, 64) and torch.equal(alone[0], batch[3])
+    assert not torch.equal(batch[0], batch[1]) and not torch.equal(other, batch)
+    assert batch.min() < 20 / 255 and batch.max() > 235 / 255  # a centre crop would span only 53 to 203
 
 
 # ---- Optimisers and averaging ----
@@ -147,11 +147,12 @@ def test_the_average_follows_its_closed_form_with_batchnorm_statistics():
 def test_metrics_against_a_loop(group):
     pixels, labels = np.random.RandomState(0).randint(0, 256, (301, 4, 4, 3), np.uint8), np.arange(301) % 9
     images, model = (
-        script.Images(pixels, np.arange(301), labels, shape=(3, 4, 4)),
+        in_memory(script, pixels, labels),
         script.Classifier(nn.Flatten(), 48, 9),
     )
     args = Namespace(classes=list("012345678"), workers=0)
-    metrics, predicted, _ = script.evaluate(model, images, args)
+    script.number_classes(images, args.classes)
+    metrics, (_, predicted, _) = script.evaluate(model, images, args)
     inputs = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     logits = model(inputs).detach()
     places = np.array([sorted(row.tolist(), reverse=True).index(row[y]) for row, y in zip(logits, labels, strict=True)])
@@ -197,27 +198,28 @@ def test_every_family_trains_all_its_weights(name, side):
 
 @pytest.mark.parametrize("size", [(1, 1), (8, 9), (28, 28), (17, 64)])
 def test_the_tiny_model_takes_any_size(size):
-    encoder, features = script.tiny_encoder(2, size)
+    encoder, features = script.tiny_encoder(2, (3, *size))
     assert encoder(torch.rand(2, 3, *size)).shape == (2, features)
 
 
 def test_the_tiny_model_tells_places_apart_where_the_small_one_cannot():
     dots = torch.zeros(2, 3, 128, 128)
     dots[0, :, 56, 56] = dots[1, :, 72, 72] = 100  # whole strides apart, and out of the edges' reach
-    tiny, small = script.tiny_encoder(4, (128, 128))[0].eval(), script.small_encoder(4).eval()
+    tiny, small = script.tiny_encoder(4, (3, 128, 128))[0].eval(), script.small_encoder(3, 4).eval()
     assert torch.allclose(*small(dots), atol=1e-6) and not torch.allclose(*tiny(dots), atol=1e-4)
 
 
 def test_the_small_stem_keeps_the_resolution():
-    encoder = script.torchvision_encoder("resnet18", 32, small_stem=True, published=False)
+    encoder = script.torchvision_encoder("resnet18", 3, 32, small_stem=True, published=False)
     assert encoder.maxpool(encoder.conv1(torch.zeros(1, 3, 32, 32))).shape == (1, 64, 32, 32)
 
 
 def test_a_split_that_lacks_a_class_does_not_shift_the_others():
-    images, args = script.Images(None, None, np.array(["cat", "ant"])), Namespace(classes=CLASSES, data="here")
-    assert script.class_numbers(images, args).tolist() == [2, 0]
+    pixels = np.zeros((2, 1, 1, 1), np.uint8)
+    images = in_memory(script, pixels, np.array(["cat", "ant"]))
+    assert script.number_classes(images, CLASSES).tolist() == [images[0][1], images[1][1]] == [2, 0]
     with pytest.raises(common.UserError, match=r"lacks \(dog\)"):
-        script.class_numbers(script.Images(None, None, np.array(["cat", "dog"])), args)
+        script.number_classes(in_memory(script, pixels, np.array(["cat", "dog"])), CLASSES)
 
 
 # ---- Commands ----
@@ -243,14 +245,14 @@ def test_the_tiny_model_learns_on_two_ranks_and_starts_another_run(shapes, tmp_p
     succeed(SCRIPT, f"--data {shapes} {TINY} --model tiny --width 4 --steps 40", tmp_path, processes=2)
     assert rows(tmp_path / "run", "test")[0]["top1"] == 1
     job = succeed(SCRIPT, f"--data {shapes} --init run/last.pt --steps 1 --out next", tmp_path)
-    assert "left as initialised: none" in job.stdout
+    assert " 0 tensors left as initialised" in job.stdout
     refuse(SCRIPT, f"--data {shapes} --init run/last.pt --image-size 40", tmp_path, "does not fit", "--image-size")
 
 
 def test_defaults_follow_the_data(shapes, tmp_path, group):
     def settings(*flags):
         args = script.parse_args([*flags, "--out", str(tmp_path)])
-        script.open_experiment(args, torch.device("cpu"))
+        script.open_experiment(args)
         return args
 
     glyphs, few = settings(), settings("--data", str(shapes))

@@ -1,14 +1,15 @@
 """train_classifier.py from trained weights, and --pretrained in train_byol.py too. Nothing is really downloaded."""
 
 import os
-from argparse import Namespace
+import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support.launch import assert_same_weights, checkpoint, refuse, succeed
+from support.launch import ROOT, assert_same_weights, checkpoint, refuse, succeed
 from support.samples import write_classes
 from torch import nn
 
@@ -93,7 +94,7 @@ def test_published_weights_bring_their_size(tmp_path, monkeypatch, group):
     torch.save({"weight": torch.ones(2)}, cached(tmp_path, "efficientnet_b1"))
     write_classes(tmp_path / "data", 6, size=130)
     args = script.parse_args(f"--data {tmp_path}/data --pretrained --model efficientnet_b1".split())
-    script.open_experiment(args, torch.device("cpu"))
+    script.open_experiment(args)
     assert args.image_size == 240
 
 
@@ -105,13 +106,12 @@ def test_densenets_old_names(tmp_path, monkeypatch):
 
 def test_the_fitted_head_is_at_the_optimum_of_a_weighted_logistic_regression():
     pixels = np.random.RandomState(0).randint(0, 256, (60, 1, 1, 3), np.uint8)
-    images = script.Images(pixels, np.arange(60), shape=(3, 1, 1))
     labels = torch.arange(60) % 3
     class_weights = torch.tensor([0.5, 1, 1.5])
     model = script.Classifier(nn.Flatten(), 3, 3)
-    script.fit_head(model, images, labels, class_weights, Namespace(workers=0, seed=0))
-    inputs = images[torch.arange(60)] / 255
+    inputs = torch.tensor(pixels).movedim(3, 1) / 255
     features = script.standardize(inputs).flatten(1)
+    script.fit_head(model.head, features, labels, class_weights)
     variance = (features - features.mean(0)).norm(dim=1).mean() ** 2
     residuals = (model(inputs).softmax(1) - F.one_hot(labels)) * class_weights[labels, None]
     assert residuals.sum(0).abs().max() < 0.02
@@ -122,7 +122,7 @@ def test_the_defaults_suit_fine_tuning(weights, shapes, tmp_path, group):
     def settings(flags):
         words = f"--data {shapes} --model {NAME} --init {tmp_path}/weights.pt --out {tmp_path}/run {flags}"
         args = script.parse_args(words.split())
-        script.open_experiment(args, torch.device("cpu"))
+        script.open_experiment(args)
         return args
 
     tuned = settings("--image-size 72")
@@ -149,3 +149,41 @@ def test_fine_tuning_keeps_the_statistics_on_any_number_of_ranks(shapes, tmp_pat
     tuned = checkpoint(tmp_path / "one")["model"]
     assert torch.equal(tuned["encoder.2.running_var"], saved["model"]["encoder.2.running_var"])
     assert not torch.equal(tuned["encoder.0.weight"], saved["model"]["encoder.0.weight"])
+
+
+COUNT_ENCODED = """
+import torch
+def note(module, inputs):
+    if getattr(module, "in_channels", 0) == 3:
+        print("encoded", len(inputs[0]), flush=True)
+torch.nn.modules.module.register_module_forward_pre_hook(note)
+"""
+
+
+def test_a_frozen_encoder_runs_once_unless_its_inputs_change(shapes, tmp_path):
+    flags = f"--data {shapes} --batch-size 12 --precision fp32 --workers 0"
+    succeed(SCRIPT, f"{flags} --width 4 --steps 3 --seed 1 --out first", tmp_path)
+    shutil.copy(ROOT / "common.py", tmp_path)
+    text = (ROOT / SCRIPT).read_text()
+    edits = {
+        "plain": ("", ""),
+        "copied": ("    return images, targets\n", "    return images + 0, targets\n"),  # an edit of `augment`
+        "noisy": ("else image\n", "else image + torch.randint(2, ())\n"),  # and one of `transform`
+    }
+    encoded = {}
+    for name, (old, new) in edits.items():
+        assert old in text
+        (tmp_path / f"{name}.py").write_text(text.replace(old, new, 1))
+        own = f"{flags} --init first/last.pt --freeze --optimizer sgd --steps 40 --out {name}"
+        job = succeed(tmp_path / f"{name}.py", own, tmp_path, processes=2, prelude=COUNT_ENCODED)
+        encoded[name] = sum(map(int, re.findall(r"encoded (\d+)", job.stdout)))
+    assert encoded["plain"] < 100 and min(encoded["copied"], encoded["noisy"]) > 40 * 12
+    assert_same_weights(tmp_path / "plain", tmp_path / "copied", 1e-5)
+
+
+def test_a_small_encoder_goes_on_with_muon_and_a_hubs_name_is_pointed_to_its_fork(shapes, tmp_path):
+    succeed("train_byol.py", f"--data {shapes} --width 4 --batch-size 8 --steps 1 --out first", tmp_path)
+    succeed(SCRIPT, f"--data {shapes} --init first/last.pt --steps 1 --out run", tmp_path)
+    assert checkpoint(tmp_path / "run")["args"]["optimizer"] == "muon"
+    for flags in ("", "--pretrained"):
+        refuse(SCRIPT, f"--data {shapes} --model timm/resnet18.a1_in1k {flags}", tmp_path, "hub_backbone")

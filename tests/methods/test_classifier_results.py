@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.launch import refuse, rows, succeed
+from support.launch import AT_ONCE, refuse, rows, succeed
 from support.samples import CLASSES, class_images, write_image
 from torchvision.transforms.functional import to_tensor
 
@@ -61,7 +61,7 @@ def test_eval_writes_only_to_files_of_its_own(trained):
 def test_the_ranks_share_predict_and_top_adds_the_likeliest(trained):
     np.save(trained / "many.npy", class_images(700, 3)[0])
     flags = "--checkpoint run/last.pt --predict many.npy --workers 0 --top 9"
-    one, two = (succeed(SCRIPT, flags, trained, processes=processes) for processes in (1, 2))
+    one, two = (succeed(SCRIPT, flags, trained, processes=processes, prelude=AT_ONCE) for processes in (1, 2))
     assert one.stdout == two.stdout and len(one.json_lines()) == 700 and "100% done" in two.stderr
     for row in one.json_lines():
         chances = [guess["probability"] for guess in row["top"]]

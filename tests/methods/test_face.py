@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score, roc_curve
 from support.documented import documented_commands, shrink
 from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
-from support.samples import write_image
+from support.samples import settings, write_image
 
 import train_face as face
 from common import UserError
@@ -179,7 +179,7 @@ def test_sampling_keeps_the_batch_and_moves_nobody_else(group):
 )
 def test_published_parameter_counts(name, count):
     with torch.device("meta"):
-        assert sum(weight.numel() for weight in face.Backbone(name, 64, 512, (112, 112)).parameters()) == count
+        assert sum(weight.numel() for weight in face.Backbone(name, 64, 512, (3, 112, 112)).parameters()) == count
 
 
 def test_schedules():
@@ -234,27 +234,24 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_lists_as_people_save_them(form, people, tmp_path):
-    expected = face.read_pairs(people / "pairs.txt", people)
+    expected = face.read_pairs(people / "pairs.txt", settings(people))
     names, same = described(expected)
     assert names[0] == ["p30_0001.png", "p30_0002.png"] and names[6] == ["p30_0001.png", "p31_0002.png"]
     assert same == [True] * 6 + [False] * 6 and expected.folds.tolist() == [*range(10), 0, 1]
     by_path = "".join(f"{s:d}\t{a[:3]}/{a}\t{b[:3]}/{b}\n" for (a, b), s in zip(names, same, strict=True))
     for text in [(people / "pairs.txt").read_text(), by_path]:
         (tmp_path / "pairs.txt").write_bytes(FORMS[form](text))
-        assert described(face.read_pairs(tmp_path / "pairs.txt", people)) == (names, same)
+        assert described(face.read_pairs(tmp_path / "pairs.txt", settings(people))) == (names, same)
     (tmp_path / "train").symlink_to(people / "train")
     (tmp_path / "list").write_bytes(FORMS[form]("train/p01/p01_0001.png\t7\ntrain/p00/p00_0002.png\tzoë\n"))
-    images = face.read_people(tmp_path / "list")
-    assert (images.keys.tolist(), images.labels.tolist()) == (
-        ["train/p00/p00_0002.png", "train/p01/p01_0001.png"],
-        ["zoë", "7"],
-    )
+    keys, labels = face.read_people(tmp_path / "list").tolist()
+    assert keys == ["train/p00/p00_0002.png", "train/p01/p01_0001.png"] and labels == ["zoë", "7"]
 
 
 def test_folds_of_a_two_number_header_and_images_beside_the_list(people, tmp_path):
     (tmp_path / "pairs.txt").write_text("3\t1\n" + "p30 1 2\np30 1 p31 1\n" * 3)
     shutil.copytree(people / "val" / "p30", tmp_path / "p30")
-    pairs = face.read_pairs(tmp_path / "pairs.txt", people)
+    pairs = face.read_pairs(tmp_path / "pairs.txt", settings(people))
     assert pairs.folds.tolist() == [0, 0, 1, 1, 2, 2]
     assert [file.is_relative_to(tmp_path) for file in pairs.images.keys] == [True, True, False]
 
@@ -273,13 +270,13 @@ def test_folds_of_a_two_number_header_and_images_beside_the_list(people, tmp_pat
 def test_bad_pair_lists(text, words, people, tmp_path):
     (tmp_path / "pairs.txt").write_text(text)
     with pytest.raises(UserError, match=f"pairs.txt.*{words}"):
-        face.read_pairs(tmp_path / "pairs.txt", people)
+        face.read_pairs(tmp_path / "pairs.txt", settings(people))
 
 
 def test_made_pairs_are_balanced_and_rightly_labelled():
     for count in (12, 50, 9000):
         labels = torch.randint(count // 5 + 2, [count]).numpy()
-        pairs = face.make_pairs(face.from_array(np.zeros((count, 1, 1), np.uint8), labels, ""), "val")
+        pairs = face.make_pairs(face.from_array(np.zeros((count, 1, 1), np.uint8), labels, settings()), "val")
         a, b = pairs.images.keys[pairs.rows.numpy()].T
         assert ((labels[a] == labels[b]) == pairs.same.numpy()).all() and (a != b).all()
         assert 2 * pairs.same.sum() == len(a) <= 40_000

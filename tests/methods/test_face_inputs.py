@@ -14,6 +14,7 @@ import pytest
 import torch
 from PIL import Image
 from support.launch import ROOT, assert_same_weights, refuse, rows, succeed
+from support.samples import pixels_of, settings
 
 import train_face as face
 from common import UserError
@@ -74,19 +75,18 @@ def test_lists_mean_the_same_however_they_are_saved(files, tmp_path):
     for seed in range(150):
         draw = random.Random(seed)
         save_somehow(file, draw.sample(people, len(people)), draw)
-        images = face.read_people(file)
-        assert np.stack([images.keys, images.labels], 1).tolist() == people, seed
+        assert face.read_people(file).T.tolist() == people, seed
         save_somehow(file, draw.choice(forms), draw)
-        assert described(face.read_pairs(file, tmp_path)) == PAIRS, seed
+        assert described(face.read_pairs(file, settings(tmp_path))) == PAIRS, seed
 
 
 def test_a_separator_within_a_name_and_a_title_that_is_named(files, tmp_path, capsys):
     (tmp_path / "a;b.png").write_bytes(files["0/0.png"])
     (tmp_path / "list").write_text("path who\n0/0.png x\n1/0.png y\na;b.png z\n")
-    assert face.read_people(tmp_path / "list").keys.tolist() == ["0/0.png", "1/0.png", "a;b.png"]
+    assert face.read_people(tmp_path / "list")[0].tolist() == ["0/0.png", "1/0.png", "a;b.png"]
     assert "line 1, 'path who', as a title" in capsys.readouterr().err
     (tmp_path / "list").write_text("0/0.png;Smith, J\n1/0.png;Smith, K\n")
-    assert face.read_people(tmp_path / "list").labels.tolist() == ["Smith, J", "Smith, K"]
+    assert face.read_people(tmp_path / "list")[1].tolist() == ["Smith, J", "Smith, K"]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_separator_within_a_name_and_a_title_that_is_named(files, tmp_path, ca
 def test_lists_that_are_refused(raw, words, files, tmp_path):
     (tmp_path / "pairs.txt").write_bytes(raw)
     with pytest.raises(UserError, match=f"pairs.txt.*{words}"):
-        face.read_pairs(tmp_path / "pairs.txt", tmp_path)
+        face.read_pairs(tmp_path / "pairs.txt", settings(tmp_path))
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -118,7 +118,7 @@ def test_the_header_names_people_and_copies(streams, files, tmp_path, group, mon
     for is_copied in (False, True):
         if is_copied:
             (tmp_path / "0/0.png").write_bytes(files["4/0.png"])
-        face.open_experiment(face.parse_args(flags), torch.device("cpu"))
+        face.open_experiment(face.parse_args(flags))
         printed = capsys.readouterr()
         assert "p0 (3), p1 (3), p2 (3)" in printed.out
         assert ("identical images" in printed.err) == is_copied
@@ -147,6 +147,10 @@ def write_pack(folder, records):
     return folder / "train.rec"
 
 
+def read_pack(file):
+    return face.read_pack(file, settings(channels=3, image_size=16))
+
+
 def indexed(payloads, each=3):
     """With the records that insightface writes after the images: key 0, and each person's range."""
     end = len(payloads) + 1
@@ -162,7 +166,7 @@ def test_packs_give_their_images_and_people(layout, files, tmp_path):
     payloads = [record(label, files[name], identity) for label, name in zip(labels, names, strict=True)]
     each = 2 if layout == "stale ranges" else 3
     records = dict(enumerate(payloads)) if layout in ("bare", "two labels") else indexed(payloads, each)
-    images = face.read_pack(write_pack(tmp_path / "pack", records))
+    images = read_pack(write_pack(tmp_path / "pack", records))
     assert images.labels.tolist() == [int(name[0]) for name in names]
     for row, name in enumerate(names):
         assert np.array_equal(images.picture(row, 16), Image.open(tmp_path / name))
@@ -172,25 +176,25 @@ def test_a_record_in_the_wrong_range_is_never_mislabelled(files, tmp_path):
     labels = [0, 5, 0, 1, 1, 1]
     file = write_pack(tmp_path / "pack", indexed([record(label, files["0/0.png"]) for label in labels]))
     with pytest.raises(UserError, match=r"record 2 of .*train.rec"):
-        face.read_pack(file).picture(1, 16)
+        read_pack(file).picture(1, 16)
     index = file.with_suffix(".idx")
     index.write_text("".join(line for line in index.read_text().splitlines(True) if not line.startswith("2\t")))
-    assert face.read_pack(file).labels.tolist() == [0, 0, 1, 1, 1]
+    assert read_pack(file).labels.tolist() == [0, 0, 1, 1, 1]
 
 
 def test_an_empty_first_image_is_no_index_record_and_a_cut_label_is_damage(files, tmp_path):
     records = {0: record(2), 1: record(0, files["0/0.png"]), 2: record(1, files["1/0.png"])}
-    assert face.read_pack(write_pack(tmp_path / "pack", records)).labels.tolist() == [2, 0, 1]
+    assert read_pack(write_pack(tmp_path / "pack", records)).labels.tolist() == [2, 0, 1]
     records[1] = record([0, 9])[:-4]
     with pytest.raises(UserError, match="truncated or damaged"):
-        face.read_pack(write_pack(tmp_path / "pack", records))
+        read_pack(write_pack(tmp_path / "pack", records))
 
 
 def test_an_index_record_spares_reading_the_images_within_a_person_s_range(files, tmp_path):
     payloads = [record(row // 10, files["0/0.png"]) for row in range(50)]
     file = write_pack(tmp_path / "pack", indexed(payloads, each=10))
     with mock.patch.object(face, "read_record", wraps=face.read_record) as read_record:
-        assert face.read_pack(file).labels.tolist() == [row // 10 for row in range(50)]
+        assert read_pack(file).labels.tolist() == [row // 10 for row in range(50)]
     assert read_record.call_count <= 2 + 3 * 5  # the pack's two ends, and three records for each person
 
 
@@ -203,14 +207,14 @@ def test_truncated_packs_are_refused_by_name(suffix, has_index, files, tmp_path)
     for length in {*range(0, len(whole) - 3, 1 + len(whole) // 300), len(whole) - 4}:
         file.with_suffix(suffix).write_bytes(whole[:length])
         with pytest.raises(UserError, match=r"train\.(rec|idx)"):
-            face.read_pack(file)
+            read_pack(file)
 
 
 def test_a_streamed_pack_trains_as_its_folder_does(files, tmp_path):
     payloads = [record(int(name[0]), content) for name, content in files.items()]
     write_pack(tmp_path / ".pack", indexed(payloads))
     script = tmp_path / "streaming.py"
-    script.write_text((ROOT / SCRIPT).read_text().replace("HELD_BYTES = 2**28", "HELD_BYTES = 0"))
+    script.write_text((ROOT / SCRIPT).read_text().replace("HELD_BYTES = ", "HELD_BYTES = 0 * "))
     (tmp_path / "common.py").symlink_to(ROOT / "common.py")
     job = succeed(script, f"--data .pack {TINY} --out .packed", tmp_path, processes=2)
     assert "12 images of 4 people" in job.stdout
@@ -236,11 +240,11 @@ def test_packed_pairs_score_as_their_list_does(protocol, arrays, files, tmp_path
         python2_pickle(*lists) if protocol == "python 2" else pickle.dumps(lists, protocol)
     )
     (tmp_path / "lfw.txt").write_text("".join(f"{same} {a} {b}\n" for a, b, same in PAIRS))
-    model, metrics = face.Backbone("small", 4, 8, (16, 16)), []
+    model, metrics = face.Backbone("small", 4, 8, (3, 16, 16)), []
     for file in ("lfw.bin", "lfw.txt"):
         args = Namespace(data=tmp_path, pairs=[tmp_path / file], classes=[], channels=3, image_size=16)
         vars(args).update(embedding=8, workers=0, pixel_range=None, centre_crop=False, eval=True, check_data=False)
-        metrics.append(face.evaluate(model, face.open_sets({}, args, torch.device("cpu"))["val"], args)[0])
+        metrics.append(face.evaluate(model, face.open_sets({}, args)["val"], args)[0])
     assert metrics[0] == metrics[1]
 
 
@@ -248,16 +252,16 @@ def test_streamed_pairs_are_not_taken_for_a_packs_records(files, tmp_path, monke
     monkeypatch.setattr(face, "HELD_BYTES", 0)
     write_pack(tmp_path / ".pack", indexed([record(int(name[0]), content) for name, content in files.items()]))
     (tmp_path / "lfw.bin").write_bytes(pickle.dumps((list(files.values())[:4], [True, False])))
-    splits = {"train": face.read_pack(tmp_path / ".pack" / "train.rec")}
-    splits["val"] = face.read_pairs(tmp_path / "lfw.bin", tmp_path).images
-    assert not torch.isin(*face.identities(splits).values()).any()
+    splits = {"train": read_pack(tmp_path / ".pack" / "train.rec")}
+    splits["val"] = face.read_pairs(tmp_path / "lfw.bin", settings(tmp_path)).images
+    assert not torch.isin(*face.identities(face.prepare(splits, splits["train"].args)).values()).any()
 
 
 def test_a_list_may_lie_elsewhere_or_come_from_another_machine(files, tmp_path):
     (tmp_path / "lists").mkdir()
     for name, prefix in {"clean.txt": "", "lists/train.txt": "", "absolute.txt": "/another/machine/"}.items():
         (tmp_path / name).write_text("".join(f"{prefix}{file} {file[0]}\n" for file in files))
-        images = face.read_people(tmp_path / name)
+        images = face.datasets(settings(tmp_path / name))["train"]
         assert [(images.source / key).resolve() for key in images.keys] == [tmp_path / file for file in sorted(files)]
 
 
@@ -286,7 +290,7 @@ def test_packed_pairs_run_no_code_and_are_checked(files, tmp_path):
     ]:
         (tmp_path / "lfw.bin").write_bytes(raw)
         with pytest.raises(UserError, match=f"lfw.bin.*{words}"):
-            face.read_pairs(tmp_path / "lfw.bin", tmp_path)
+            face.read_pairs(tmp_path / "lfw.bin", settings(tmp_path))
     assert not (tmp_path / "made").exists()
 
 
@@ -303,7 +307,7 @@ def test_deep_images_follow_the_pixel_range(data, pairs, tmp_path, group, monkey
     (tmp_path / "pairs.bin").write_bytes(pickle.dumps((contents, [True, False])))
     flags = ["--data", data, "--pairs", pairs]
     with pytest.raises(UserError, match="--pixel-range"):
-        face.open_experiment(face.parse_args(flags), torch.device("cpu"))
-    images, sets = face.open_experiment(face.parse_args([*flags, "--pixel-range", "0", "3000"]), torch.device("cpu"))
-    for held in (images.held, sets["val"]["pairs"].images.held):
-        assert held[:, 0, 0, 0].tolist() == [0, 85, 170, 255]
+        face.open_experiment(face.parse_args(flags))
+    images, sets = face.open_experiment(face.parse_args([*flags, "--pixel-range", "0", "3000"]))
+    for each in (images, sets["val"]["pairs"].images):
+        assert pixels_of(each)[:, 0, 0, 0].tolist() == [0, 85, 170, 255]

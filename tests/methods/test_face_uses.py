@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from support.documented import documented_commands
-from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.launch import AT_ONCE, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import write_image
 
 import train_face as face
@@ -73,7 +73,9 @@ def test_pictures_far_from_square_warn_once(home):
 def test_the_loaded_and_the_exported_model_give_the_shared_embeddings(home):
     pixels = np.random.RandomState(0).randint(0, 256, (600, 16, 16, 3), np.uint8)  # three batches
     np.save(home / "many.npy", pixels)
-    job = succeed(SCRIPT, "--checkpoint run/last.pt --embed many.npy --workers 0 --to two.npz", home, processes=2)
+    job = succeed(
+        SCRIPT, "--checkpoint run/last.pt --embed many.npy --workers 0 --to two.npz", home, processes=2, prelude=AT_ONCE
+    )
     assert "100% done" in job.stderr
     embeddings = torch.from_numpy(np.load(home / "two.npz")["embeddings"])
     model, images = face.load_model(home / "run/last.pt"), torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255

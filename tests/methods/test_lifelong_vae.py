@@ -86,7 +86,7 @@ def test_a_step_sees_the_real_images_of_its_own_task_alone(group, tmp_path):
     labels = np.arange(40) % 4
     np.savez(tmp_path / "set.npz", train_images=labels.astype(np.uint8).reshape(40, 1, 1), train_labels=labels)
     args = lifelong.parse_args(f"--data {tmp_path}/set.npz --groups 3,0 1 --steps 9 --val-fraction 0".split())
-    images = lifelong.open_experiment(args, torch.device("cpu"))["train"]
+    images = lifelong.open_experiment(args)["train"]
     batches = list(lifelong.real_batches(images, 1, args, torch.device("cpu")))
     assert [(255 * batch).round().unique().tolist() for batch in batches] == [[0, 3]] * 4 + [[1]] * 5
     assert [len(batch) for batch in batches] == [128] * 4 + [64] * 5

@@ -12,6 +12,7 @@ from PIL import Image
 from support.cases import scripted_val
 from support.documented import documented_commands
 from support.launch import Job, checkpoint, refuse, rows, succeed
+from support.samples import class_images
 from torch.distributions import Bernoulli, Normal, kl_divergence
 
 import common
@@ -200,7 +201,7 @@ def test_active_units_are_counted_over_the_whole_set(group):
     pixels[:, 0, 2] = np.arange(512) // 256 * 255
     args = vae.parse_args(["--latent=5", "--width=2", "--image-size=4", "--workers=0"])
     args.channels = 1
-    images = vae.prepare({"val": vae.from_array(pixels, None, "")}, args, torch.device("cpu"))["val"]
+    images = vae.from_array(pixels, None, args)
     model = vae.build_model(args, torch.device("cpu"))
     model.encode = lambda x: (x.flatten(1)[:, :5] * torch.tensor([1, 1, 1, 0.1, 0]), torch.zeros(len(x), 5))
     assert vae.evaluate(model, images, args)["active_units"] == 3
@@ -282,3 +283,10 @@ def test_muon_learns_and_a_resumed_run_ends_alike(shapes, group, tmp_path):
     assert list(a["optimizer"]["state"][0]) == ["momentum"]
     first, second = rows(tmp_path / "a", "train")
     assert second["loss"] < first["loss"]
+
+
+def test_fp16_skips_no_step_of_the_warm_up(tmp_path):
+    np.save(tmp_path / "a.npy", class_images(16, 0, size=32)[0])
+    flags = "--data a.npy --width 2 --batch-size 4 --precision fp16 --steps 3 --log-every 1 --out run"
+    succeed("train_mmd_vae.py", flags, tmp_path)
+    assert all(row["grad_norm"] is not None for row in rows(tmp_path / "run", "train"))

@@ -86,7 +86,7 @@ def test_exact_match_and_f1_count_a_repeated_class_once(monkeypatch, group):
     model = saccade.Saccader(1, 3, args := scene_args(objects=2, channels=1))
     model.forward = lambda _: (logits, path, None, torch.zeros(4))
     monkeypatch.setattr(saccade, "labelled_batches", lambda *_: [(logits, torch.tensor(labels), targets)])
-    row = saccade.evaluate(model, saccade.from_array(np.zeros((4, 8, 8), np.uint8), None, ""), args)
+    row = saccade.evaluate(model, saccade.from_array(np.zeros((4, 8, 8), np.uint8), None, args), args)
     assert (row["top1"], row["on_target"], row["found"]) == (0.5, 0.5, 0.5)
     assert row["f1"] == pytest.approx(2 * 4 / (2 * 4 + 1 + 3))  # 4 right, 1 wrongly named, 3 missed
     assert row["loss"] == pytest.approx((8 * math.log1p(1 / math.e) + 4 * math.log1p(math.e)) / 4)

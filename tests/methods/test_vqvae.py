@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from support.documented import documented_commands
 from support.launch import ROOT, assert_same_weights, checkpoint, refuse, rows, succeed
-from support.samples import class_images, write_image
+from support.samples import class_images, in_memory, write_image
 
 import train_vqvae as vq
 
@@ -165,18 +165,20 @@ def test_any_size_works(height, width, stride):
 
 def test_evaluation_pools_the_whole_set_and_warns_of_collapse(group, capsys):
     pixels = class_images(300, 0, 8)[0][..., :1]  # two batches
-    images = vq.Images(pixels, np.arange(300), shape=(1, 8, 8))
+    images = in_memory(vq, pixels)
     args, model = SimpleNamespace(codes=16, noise=0, workers=0, patch=0), small_model()
     targets = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     model.quantizer.initialize(model.encode(targets)[0].flatten(0, 2))
     codes = model.encode(targets)[1]
     mse = F.mse_loss(model.decode(model.quantizer.codebook[codes], (8, 8)).clamp(0, 1), targets).item()
-    metrics = vq.evaluate(model, images, images, args)
+    metrics = vq.evaluate(model, vq.Pairs(images, images), args)
     assert metrics["psnr"] == pytest.approx(-10 * math.log10(mse)) and metrics["count"] == 300
     assert metrics["perplexity"] == pytest.approx(vq.perplexity(codes.flatten().bincount()))
     assert metrics["codes_used"] == len(codes.unique()) and not capsys.readouterr().err
     model.quantizer.codebook[1:] += 1000
-    assert vq.evaluate(model, images, images, args)["codes_used"] == 1 and "collapsed" in capsys.readouterr().err
+    assert (
+        vq.evaluate(model, vq.Pairs(images, images), args)["codes_used"] == 1 and "collapsed" in capsys.readouterr().err
+    )
 
 
 def test_the_documented_recipe_builds_the_papers_grid_with_the_stated_weights():

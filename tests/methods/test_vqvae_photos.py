@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 from support.cases import STOP_AT, assert_close_rows, assert_same_run, stopped_at
-from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
-from support.samples import write_image
+from support.launch import AT_ONCE, Job, assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import settings, write_image
 
 import train_vqvae as vq
 
@@ -31,10 +31,9 @@ def write_pairs(folder, sizes):
         write_image(folder / "clean" / f"{index:02d}.bmp", 255 - located(index, *size))
 
 
-def patches_of(folder, side, count):
-    images, clean = (vq.list_images(folder / name) for name in ("inputs", "clean"))
-    images.shape = clean.shape = (3, side, side)
-    return vq.Patches(images, clean, side, count)
+def patches_of(folder, side):
+    args = settings(channels=3, image_size=side)
+    return vq.Pairs(*(vq.list_images(folder / name, args) for name in ("inputs", "clean")), side)
 
 
 def random_model(stride=2, depth=3, channels=3):
@@ -47,7 +46,10 @@ def random_model(stride=2, depth=3, channels=3):
 
 def test_patches_are_unscaled_come_from_everywhere_and_match_their_targets(tmp_path):
     write_pairs(tmp_path, [(6, 7), (3, 5)])
-    whole, small = (patches_of(tmp_path, 4, 200)[index, 0].movedim(2, 4).numpy() for index in range(2))
+    pairs = patches_of(tmp_path, 4)
+    pairs.random_patches = 200
+    np.random.seed(0)
+    whole, small = (np.moveaxis(pairs[index][0], 2, 4) for index in range(2))
     corners = set()
     for patch, target in whole:
         top, left, _ = patch[0, 0]
@@ -59,28 +61,29 @@ def test_patches_are_unscaled_come_from_everywhere_and_match_their_targets(tmp_p
 
 def test_an_image_is_decoded_once_for_many_steps_and_any_start_gives_the_same_batches(tmp_path, monkeypatch):
     write_pairs(tmp_path, [(200, 200)] * 12)
-    patches, args = patches_of(tmp_path, 4, 8), SimpleNamespace(batch_size=4, seed=0, workers=0)
+    monkeypatch.setattr(vq, "HELD_BYTES", 0)
+    patches, args = patches_of(tmp_path, 4), SimpleNamespace(batch_size=4, seed=0, workers=0, patches_per_image=8)
     read_image, reads, batches, totals = vq.read_image, [], [], []
     monkeypatch.setattr(vq, "read_image", lambda file, *rest: reads.append(file) or read_image(file, *rest))
-    for inputs, _ in patches.random(range(1, 25), args, CPU):
-        batches.append(inputs)
+    for batch, _ in vq.patch_batches(patches, range(1, 25), args, CPU):
+        batches.append(vq.split_pairs(batch)[0])
         totals.append(len(reads) // 2)
     assert totals == [4 + step // 2 for step in range(24)]  # after the first batch, one pair in every second step
     corners = (255 * torch.cat(batches)[:, :, 0, 0]).round()
     assert len(corners.unique(dim=0)) == 24 * 4 and len(corners[:, 2].unique()) == 12
-    later = [inputs for inputs, _ in patches.random(range(12, 25), args, CPU)]
+    later = [vq.split_pairs(batch)[0] for batch, _ in vq.patch_batches(patches, range(12, 25), args, CPU)]
     assert torch.equal(torch.cat(later), torch.cat(batches[11:]))
 
 
 @pytest.mark.parametrize(("stride", "depth", "size"), [(2, 3, (37, 52)), (3, 4, (46, 31)), (1, 0, (1, 13))])
-def test_tiles_give_what_the_whole_picture_gives(stride, depth, size, monkeypatch):
-    monkeypatch.setattr(vq, "TILE", 5)
+def test_strips_give_what_the_whole_picture_gives(stride, depth, size, monkeypatch):
+    monkeypatch.setattr(vq, "STRIP", 5)
     model, pixels = random_model(stride, depth), torch.randint(256, (3, *size), dtype=torch.uint8)
     codes = model.encode(pixels[None] / 255)[1]
     expected = 255 * model.decode(model.quantizer.lookup(codes), size)[0].clamp(0, 1)
-    grid, found = vq.encode_in_tiles(model, pixels.numpy())
-    assert found == size and grid.tolist() == codes[0].tolist() and len(codes.unique()) > 3
-    assert (torch.tensor(vq.decode_in_tiles(model, grid, size)) - expected).abs().max() < 0.51
+    grids, sizes = vq.encode_in_strips(model, pixels[None] / 255)
+    assert sizes.tolist() == [list(size)] and grids.tolist() == codes.tolist() and len(codes.unique()) > 3
+    assert (vq.decode_in_strips(model, grids, sizes)[0] - expected).abs().max() < 0.51
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,7 @@ def test_tiles_give_what_the_whole_picture_gives(stride, depth, size, monkeypatc
 def test_codes_that_do_not_fit_their_sizes_are_refused(arrays, tmp_path):
     np.savez(tmp_path / "codes.npz", **arrays)
     with pytest.raises(vq.UserError, match="must hold"):
-        vq.read_native_codes(tmp_path / "codes.npz", random_model())
+        vq.read_codes(tmp_path / "codes.npz", random_model(), settings(channels=3, image_size=4))
 
 
 # ---- Commands ----
@@ -150,8 +153,8 @@ def test_a_signal_or_a_bad_partner_costs_a_run_on_patches_nothing(patched, tmp_p
 def test_pictures_keep_their_size_and_the_ranks_share_them(patched, tmp_path):
     photos = patched.folder / "inputs" / "test"
     assert "scaled" not in succeed(SCRIPT, f"{patched.use} --reconstruct {photos} --to alone", tmp_path).stderr
-    job = succeed(SCRIPT, f"{patched.use} --encode {photos}", tmp_path, processes=2)
-    assert job.stderr.count("100% done") == 1 and not job.stdout
+    job = succeed(SCRIPT, f"{patched.use} --encode {photos}", tmp_path, processes=2, prelude=AT_ONCE)
+    assert "5 images: 100% done" in job.stderr and not job.stdout
     succeed(SCRIPT, f"{patched.use} --decode codes.npz --to shared", tmp_path, processes=2)
     model = vq.load_model(patched.run / "last.pt")
     assert not model.training
@@ -166,7 +169,7 @@ def test_scaled_images_give_the_same_codes_on_two_ranks(patched, tmp_path):
     np.save(tmp_path / "many.npy", np.random.RandomState(0).randint(0, 256, (600, 10, 12, 3), np.uint8))
     flags = f"{patched.use} --encode many.npy --no-native"
     assert succeed(SCRIPT, f"{flags} --to alone.npz", tmp_path).stderr.count("are scaled") == 1
-    assert "100% done" in succeed(SCRIPT, f"{flags} --to shared.npz", tmp_path, processes=2).stderr
+    assert "100% done" in succeed(SCRIPT, f"{flags} --to shared.npz", tmp_path, processes=2, prelude=AT_ONCE).stderr
     assert np.load(tmp_path / "alone.npz")["codes"].shape == (600, 4, 4)
     np.testing.assert_equal(dict(np.load(tmp_path / "alone.npz")), dict(np.load(tmp_path / "shared.npz")))
 

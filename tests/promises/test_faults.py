@@ -50,6 +50,8 @@ COUNT_READS = """
 import sys, common, PIL.Image
 read, files = PIL.Image.open, []
 PIL.Image.open = lambda file: (files.append(str(file)), read(file))[1]
+resume = common.RunFolder.resume
+common.RunFolder.resume = lambda run, **parts: (resume(run, **parts), files.clear())
 common.stop_requested = lambda: (print("read", sum("/train/" in file for file in files)), sys.exit())
 """
 

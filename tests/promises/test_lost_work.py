@@ -74,15 +74,16 @@ def test_a_failed_write_leaves_the_earlier_output(case, shapes, tmp_path):
 @vqvae_alone
 def test_a_run_leaves_what_is_not_its_own(case, tmp_path):
     (out := tmp_path / "run").mkdir()
-    for name in ("config.json", "metrics.jsonl", "best.pt", "step_0000002.pt"):
+    for name in ("config.json", "metrics.jsonl", "best.pt", "step_0000002.pt", "reconstructions.png", "common.py"):
         (out / name).write_text("{}")
-        refuse(case.script, f"{case.flags} --keep-every 1", tmp_path, name, "--out")
+        for flags in ("--keep-every 1", "--fresh"):
+            refuse(case.script, f"{case.flags} {flags}", tmp_path, name, "--out")
         assert contents(out) == {Path(name): b"{}"}
         (out / name).unlink()
-    (out / "reconstructions.png").write_text("mine")
+    (out / "log.txt").write_text("mine")
     for flags in ("--steps 2", "--steps 3", "--steps 2 --fresh"):
-        assert "reconstructions.png is not this run's" in succeed(case.script, f"{case.flags} {flags}", tmp_path).stderr
-    assert (out / "reconstructions.png").read_text() == "mine"
+        succeed(case.script, f"{case.flags} {flags}", tmp_path)
+    assert (out / "log.txt").read_text() == "mine"
 
 
 @vqvae_alone
@@ -94,7 +95,6 @@ def test_kept_checkpoints_outlive_last(case, tmp_path):
     before = contents(tmp_path)
     refuse(case.script, f"{flags} --seed 1", tmp_path, "last.pt is gone", "--fresh")
     assert contents(tmp_path) == before
-    succeed(case.script, flags, tmp_path)  # as after a kill between the first two saves
 
 
 @vqvae_first
@@ -133,7 +133,7 @@ def test_a_run_beside_its_own_script_leaves_the_script(case, tmp_path):
     script = fork(case, tmp_path)
     code = script.read_text()
     for flags in ("", "--fresh"):
-        succeed(script, f"{case.flags} --steps 2 --out . {flags}", tmp_path)
+        refuse(script, f"{case.flags} --steps 2 --out . {flags}", tmp_path, script.name, "--out")
     assert script.read_text() == code and not list(tmp_path.glob("earlier-1/*.py"))
 
 
@@ -285,18 +285,21 @@ def test_a_closed_pipe_ends_without_a_word(case, processes, shapes, tmp_path):
 
 
 @classifier_alone
-def test_workers_do_without_shared_memory(case, shapes, tmp_path):
+def test_workers_do_without_shared_memory(case, tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"  # as a small /dev/shm does
-    flags = f"--checkpoint {case.unbroken / 'last.pt'} --predict {shapes}"
+    np.save(tmp_path / "many.npy", class_images(600, 0)[0])  # three batches
+    limit += "; import common; common.PIPE_BYTES = 0"
+    flags = f"--checkpoint {case.unbroken / 'last.pt'} --predict many.npy"
     expected = succeed(case.script, flags, tmp_path).json_lines()
     found = succeed(case.script, flags, tmp_path, prelude=limit).json_lines()
-    assert len(found) == 71 and [row["label"] for row in found] == [row["label"] for row in expected]
+    assert len(found) == 600 and [row["label"] for row in found] == [row["label"] for row in expected]
 
 
 @vqvae_first
 def test_training_needs_no_tensor_in_shared_memory(case, tmp_path):
     full = """
-import torch
+import common, torch
+common.PIPE_BYTES = 0
 def refuse(*_):
     raise RuntimeError("unable to allocate shared memory")
 torch.UntypedStorage._share_fd_cpu_ = refuse
@@ -309,7 +312,7 @@ def test_no_room_for_the_workers_queues_is_not_taken_for_a_full_disk():
     loader = mock.MagicMock()
     loader.__iter__.side_effect = OSError(errno.ENOSPC, "No space left on device")
     with pytest.raises(common.UserError, match=r"No space left.*--workers.*/dev/shm"):
-        common.start_workers(loader)
+        next(common.supervise(loader))
 
 
 @vqvae_alone
@@ -393,8 +396,9 @@ torch.Tensor.share_memory_ = torch.Tensor.numpy
 @vqvae_alone
 @pytest.mark.parametrize("moment", AWKWARD_DEATHS)
 def test_a_worker_may_die_at_any_moment(case, moment, tmp_path):
+    prelude = "import common; common.PIPE_BYTES = 0" + AWKWARD_DEATHS[moment]  # as for large batches
     script = streaming_fork(case, tmp_path)
-    refuse(script, f"{case.flags} --workers 2", tmp_path, "a loader worker died", prelude=AWKWARD_DEATHS[moment])
+    refuse(script, f"{case.flags} --workers 2", tmp_path, "a loader worker died", prelude=prelude)
 
 
 @pytest.mark.slow

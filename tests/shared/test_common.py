@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,7 +59,9 @@ def test_auto_takes_bf16_only_where_it_is_native(flags, expected, monkeypatch):
 
 @pytest.mark.parametrize(("best", "step", "stale"), [("-loss", 2, 2), ("loss", 1, 3), ("absent", None, 4)])
 def test_best_follows_val_alone(best, step, stale, group, tmp_path):
-    run = common.RunFolder(train_vqvae.parse_args(f"--steps 4 --out {tmp_path}".split()), 0, best)
+    run = common.RunFolder(
+        train_vqvae.parse_args(f"--steps 4 --out {tmp_path}".split()), 0, best, {"train": torch.arange(2)}
+    )
     run.resume(model=torch.nn.Linear(1, 1))
     for now, loss in enumerate([1.0, 0.8, 0.9, 0.85], 1):
         run.begin_step(now)
@@ -76,3 +79,58 @@ def test_denormal_numbers_are_zero_only_while_a_script_runs():
     with common.processes():
         assert (small * 1e-10).item() == 0
     assert (small * 1e-10).item() == pytest.approx(1e-40, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limit", "expected"),
+    [
+        ("0::/", {}, 4096),
+        ("0::/", {"memory.max": "max"}, 4096),
+        ("0::/", {"memory.max": "1000"}, 500),
+        ("0::/job/step", {"job/memory.max": "600", "job/step/memory.max": "max"}, 300),
+        ("5:cpu:/other\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "800", "other/memory.max": "2"}, 400),
+    ],
+)
+def test_spare_memory_is_a_ranks_share_within_any_limit(groups, limit, expected, tmp_path, monkeypatch):
+    files = {"proc/meminfo": "MemFree: 1 kB\nMemAvailable:   8 kB\n", "proc/self/cgroup": groups}
+    for name, text in (files | {f"sys/fs/cgroup/{name}": text for name, text in limit.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(common, "Path", lambda top, *rest: Path(f"{tmp_path}{top}" if top[:1] == "/" else top, *rest))
+    monkeypatch.setattr(common, "LOCAL_WORLD", 2)
+    assert common.spare_memory() == expected
+
+
+def test_progress_goes_by_the_clock_and_says_of_what(monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    monkeypatch.setattr(common, "QUIET_SECONDS", 5)
+    for _ in common.progress(range(4), "4 photographs"):
+        clock[0] += 3
+    assert capsys.readouterr().err.splitlines() == ["4 photographs: 50% done", "4 photographs: 100% done"]
+
+
+def test_slow_steps_show_between_rows_and_a_row_shows_every_term(group, tmp_path, monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    run = common.RunFolder(
+        train_vqvae.parse_args(f"--steps 3 --out {tmp_path}".split()), 0, None, {"train": torch.arange(2)}
+    )
+    run.resume(model=torch.nn.Linear(1, 1))
+    for step in (1, 2, 3):
+        run.begin_step(step)
+        run.means.add(1, loss=1.0, my_term=0.25)
+        clock[0] += 8
+    run.log_train(0.1)
+    run.finish("")
+    out, err = capsys.readouterr()
+    assert err.splitlines() == ["step 1/3  8 images/s  0:00:16 left", "step 2/3  8 images/s  0:00:08 left"]
+    assert "loss 1  my_term 0.25" in out
+
+
+def test_init_gives_counts_and_a_few_names(capsys):
+    model = torch.nn.Sequential(*[torch.nn.Linear(1, 1) for _ in range(30)])
+    common.take_weights(model, dict(list(model.state_dict().items())[:5]) | {"spare": torch.ones(1)}, "file")
+    taken, fresh, unused = capsys.readouterr().out.splitlines()
+    assert "5 tensors taken" in taken and "1 tensors in the file but unused ['spare']" in unused
+    assert "55 tensors left as initialised ['2.bias', " in fresh and len(fresh) < 120

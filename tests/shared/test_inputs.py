@@ -8,13 +8,12 @@ import random
 import shutil
 import struct
 import zlib
-from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, PngImagePlugin
-from support.samples import CLASSES, class_images, write_classes, write_image
+from support.samples import CLASSES, class_images, pixels_of, settings, write_classes, write_image
 
 import train_classifier as script
 from common import UserError
@@ -25,14 +24,9 @@ PATTERN = np.random.RandomState(0).randint(0, 256, (2, 3, 3)).repeat(16, 0).repe
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
 
-def settings(data, **changes):
-    defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False}
-    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False, "given": {}}
-    return Namespace(**defaults | changes)
-
-
 def open_data(data, **changes):
-    return script.open_data(settings(data, **changes), CPU)
+    args = settings(data, **changes)
+    return script.open_data(script.find_splits(data, args), args)
 
 
 def sizes(data):
@@ -100,14 +94,14 @@ def test_what_was_found_and_left_out_is_said(tmp_path, capsys):
     assert "(3): ant (3), bee (2), cat (2)" in out
     assert "passed over masks" in err and "dangling link violet" in err
     (tmp_path / "val").symlink_to("unmounted")
-    with pytest.raises(UserError, match="val is a link to unmounted, which is missing"):
+    with pytest.raises(OSError, match=r"No such file.*/val"):
         open_data(tmp_path)
 
 
 def test_a_tiff_is_one_picture_or_refused(tmp_path):
     page = Image.fromarray(PATTERN)
     page.save(tmp_path / "a.tif", save_all=True, append_images=[page.resize((6, 4))])
-    assert (open_data(tmp_path)["train"].held[0].permute(1, 2, 0).numpy() == PATTERN).all()
+    assert (pixels_of(open_data(tmp_path)["train"])[0] == PATTERN).all()
     page.save(tmp_path / "a.tif", save_all=True, append_images=[page.resize((6, 4)), page])
     with pytest.raises(UserError, match=r"a\.tif.*3 pages"):
         open_data(tmp_path)
@@ -116,7 +110,7 @@ def test_a_tiff_is_one_picture_or_refused(tmp_path):
         open_data(tmp_path)
     opaque = PATTERN[..., :1] > 100
     write_image(tmp_path / "a.tif", np.dstack([PATTERN, np.uint8(255) * opaque]))
-    assert (open_data(tmp_path)["train"].held[0].permute(1, 2, 0).numpy() == np.where(opaque, PATTERN, 255)).all()
+    assert (pixels_of(open_data(tmp_path)["train"])[0] == np.where(opaque, PATTERN, 255)).all()
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a/a.png"])
@@ -131,10 +125,10 @@ def test_pixels_of_0_and_1_are_refused(name, tmp_path):
 def test_one_colour_image_among_many_is_noticed(tmp_path):
     pixels = class_images(1000, 0, size=2)[0][..., :1].repeat(3, 3)
     np.save(tmp_path / "a.npy", pixels)
-    assert open_data(tmp_path / "a.npy")["train"].shape[0] == 1
+    assert open_data(tmp_path / "a.npy")["train"].args.channels == 1
     pixels[777, 0, 0, 1] ^= 64
     np.save(tmp_path / "a.npy", pixels)
-    assert open_data(tmp_path / "a.npy")["train"].shape[0] == 3
+    assert open_data(tmp_path / "a.npy")["train"].args.channels == 3
 
 
 def test_both_spellings_of_an_accent_are_one_class(tmp_path):
@@ -160,7 +154,7 @@ def test_doubtful_classes_are_refused(folders, cause, tmp_path):
         write_image(tmp_path / folder / "a.png", PATTERN)
     data = open_data(tmp_path)
     with pytest.raises(UserError, match=cause) if cause else contextlib.nullcontext():
-        script.check_classes(data, settings(tmp_path, classes=script.class_names(data)))
+        script.choose_classes(data, settings(tmp_path))
 
 
 def test_a_name_that_is_not_utf8_is_shown(tmp_path, capsys):
@@ -176,9 +170,10 @@ def test_identical_images_on_both_sides_get_a_warning(held_bytes, tmp_path, monk
     write_classes(tmp_path / "test", 6, seed=1)
     open_data(tmp_path)
     assert "identical" not in capsys.readouterr().err
-    shutil.copy(tmp_path / "train" / "bee" / "004.png", tmp_path / "test" / "bee" / "renamed.png")
+    name = "renamed.png" if held_bytes else "004.png"  # large data is known by its files' names and sizes
+    shutil.copy(tmp_path / "train" / "bee" / "004.png", tmp_path / "test" / "bee" / name)
     open_data(tmp_path)
-    assert "identical images, such as bee/renamed.png and bee/004.png" in capsys.readouterr().err
+    assert f"identical images, such as bee/{name} and bee/004.png" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("form", ["folder", "array"])
@@ -191,7 +186,7 @@ def test_copies_lie_on_one_side_and_every_class_is_trained_on(form, tmp_path):
     for index, label in enumerate(labels):
         write_image(tmp_path / "a" / str(label) / f"{index}.png", originals[which[index]])
     data = open_data(tmp_path / {"folder": "a", "array": "a.npz"}[form], val_fraction=0.3)
-    train, val = ({image.numpy().tobytes() for image in data[split].held} for split in ("train", "val"))
+    train, val = ({image.tobytes() for image in pixels_of(data[split])} for split in ("train", "val"))
     assert not train & val and sum(sizes(data).values()) == 400 and 50 < len(data["val"]) < 160
     assert set(map(int, data["train"].labels)) == set(labels)
 
@@ -210,7 +205,10 @@ def test_no_file_changes_sides_whatever_is_added_or_removed(tmp_path):
         write_image(tmp_path / file, pixels)
     for _ in range(30):
         names = np.array(draw.sample(files, draw.randint(40, 300)), object)
-        for split, images in script.hold_out(script.Images(tmp_path, names), settings("", val_fraction=0.3)).items():
+        args = settings(val_fraction=0.3)
+        for split, images in script.hold_out(
+            script.Images(tmp_path, names, np.full(len(names), ""), args), args
+        ).items():
             assert all(sides.setdefault(name, split) == split for name in images.keys)
     assert 60 < list(sides.values()).count("val") < 120
 
@@ -263,7 +261,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_sound_pixels_are_read(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name]())
-    np.testing.assert_allclose(open_data(tmp_path)["train"].held[0].permute(1, 2, 0), PATTERN, atol=3)
+    np.testing.assert_allclose(pixels_of(open_data(tmp_path)["train"])[0], PATTERN, atol=3)
 
 
 @pytest.mark.parametrize(
@@ -275,8 +273,8 @@ def test_deep_images_need_their_range(low, high, dtype, tmp_path):
     with pytest.raises(UserError, match="--pixel-range"):
         open_data(tmp_path)
     with pytest.raises(UserError, match="--pixel-range"):
-        script.open_inputs(tmp_path, settings(None, channels=1, image_size=16))[torch.arange(1)]
-    assert open_data(tmp_path, pixel_range=[low, high])["train"].held.flatten().tolist() == list(range(256))
+        script.open_inputs(tmp_path, settings(None, channels=1, image_size=16))[0]
+    assert pixels_of(open_data(tmp_path, pixel_range=[low, high])["train"]).flatten().tolist() == list(range(256))
     with pytest.raises(UserError, match="larger"):
         open_data(tmp_path, pixel_range=[high, low])
 
@@ -306,7 +304,7 @@ def test_arrays_under_other_names(names, tmp_path, capsys):
     np.savez(tmp_path / "a.npz", **arrays, notes=np.array([{}]), ids=np.arange(6))
     data = open_data(tmp_path / "a.npz", val_fraction=0.5)
     assert sizes(data) == {"train": 6, "val": 3} and data["val"].labels.tolist() == [0, 1, 2]
-    assert (data["val"].held.permute(0, 2, 3, 1).numpy() == val).all()
+    assert (pixels_of(data["val"]) == val).all()
     err = capsys.readouterr().err
     assert "notes" in err and "ids" in err
 
@@ -317,7 +315,7 @@ def test_labels_are_refused_only_where_they_are_needed(tmp_path):
         np.savez(tmp_path / "a.npz", train_images=pixels, train_labels=labels)
         data = open_data(tmp_path / "a.npz")
         with pytest.raises(UserError, match=cause):
-            script.class_numbers(data["train"], settings("a.npz", classes=script.class_names(data)))
+            script.choose_classes(data, settings())
 
 
 def test_one_colour_image_is_not_taken_for_many_grey_ones(tmp_path):
@@ -342,5 +340,5 @@ def test_workers_share_a_mapped_array_whatever_the_start_method(tmp_path, monkey
         multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
     )
     monkeypatch.setattr(np.memmap, "__reduce_ex__", lambda *_: pytest.fail("the array was copied"), raising=False)
-    (pixels,) = script.load(images, images.in_order(), 1, CPU)
-    assert (pixels.permute(0, 2, 3, 1).numpy() == images.source).all()
+    ((pixels, _),) = script.load(images, iter([script.seeded(torch.arange(4))]), 1, CPU)
+    assert torch.equal(pixels.permute(0, 2, 3, 1), torch.tensor(images.source) / 255)

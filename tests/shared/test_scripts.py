@@ -14,7 +14,7 @@ import pytest
 import torch
 from support.cases import TINY
 from support.documented import documented_commands
-from support.launch import ROOT
+from support.launch import ROOT, succeed
 from sync_copies import APPENDIX, OURS, shared_pieces, sync
 from torch.distributed.run import get_args_parser
 
@@ -22,6 +22,10 @@ SCRIPTS = [script.removesuffix(".py") for script in OURS]
 SHARED_FLAGS = """--data --data-dir --download --val-fraction --image-size --out --epochs --steps --batch-size --lr
 --weight-decay --seed --clip --precision --compile --workers --log-every --eval-every --save-every --keep-every
 --checkpoint --init --eval"""
+
+# Flags for which no value is chosen: without them, there is simply none.
+UNSET = {"init", "checkpoint", "epochs", "pixel_range", "labels", "targets", "groups", "top", "gallery", "sample"}
+UNSET |= {"predict", "embed", "encode", "decode", "reconstruct", "inpaint", "score", "verify", "identify"}
 
 
 def parser_of(script):
@@ -72,8 +76,8 @@ def test_settings_are_final_once_the_experiment_is_open(script, shapes, group, t
     module = importlib.import_module(script.removesuffix(".py"))
     open_experiment, final = module.open_experiment, {}
 
-    def watched(args, device):
-        opened = open_experiment(args, device)
+    def watched(args):
+        opened = open_experiment(args)
         final.update(copy.deepcopy(vars(args)))
         return opened
 
@@ -98,7 +102,10 @@ def test_flags_are_complete_explained_and_pass_through_torchrun(script):
     parser = parser_of(script)
     flags = [flag for action in parser._actions[1:] for flag in action.option_strings]
     assert set(SHARED_FLAGS.split()) <= set(flags)
-    assert " ".join(parser.format_help().split()).count("(default: ") == len(parser._actions) - 1
+    text = " ".join(parser.format_help().split())
+    explained = [action for action in parser._actions[1:] if action.default is not None or "(default: " in action.help]
+    assert text.count("(default: ") == len(explained) and "None" not in text
+    assert {action.dest for action in parser._actions[1:] if action not in explained} <= UNSET
     for flag in flags:
         assert get_args_parser().parse_args(["train.py", flag, "1"]).training_script_args == [flag, "1"]
 
@@ -109,3 +116,9 @@ def test_documented_commands_parse(script):
     assert len(commands) > 3
     for command in commands:
         assert isinstance(parser_of(script).parse_args(command), argparse.Namespace)
+
+
+def test_a_line_above_the_docstring_leaves_the_help(tmp_path):
+    (tmp_path / "mine.py").write_text("import sys\n" + (ROOT / "train_mac.py").read_text())
+    shutil.copy(ROOT / "common.py", tmp_path)
+    assert "--temperature" in succeed(tmp_path / "mine.py", "--help", tmp_path).stdout

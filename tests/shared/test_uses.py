@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
-from support.launch import succeed
+from support.launch import AT_ONCE, succeed
 from support.samples import class_images
 
 # Each rank notes in a file of its own how many images it takes through the layers.
@@ -50,7 +50,9 @@ def test_two_processes_share_a_use_and_give_the_same(name, model, use, tmp_path)
         folder.mkdir()
         np.save(folder / "many.npy", pixels)
         np.save(folder / "few.npy", pixels[:68])
-        job = succeed(script, f"--checkpoint ../run/last.pt {use}", folder, processes=processes, prelude=COUNT)
+        job = succeed(
+            script, f"--checkpoint ../run/last.pt {use}", folder, processes=processes, prelude=AT_ONCE + COUNT
+        )
         assert "100% done" in job.stderr
         found.append(outputs(folder, job))
     assert found[0]

@@ -24,6 +24,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT = 300
+AT_ONCE = "import common; common.QUIET_SECONDS = 0\n"  # a prelude by which all progress is shown
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["torch", "torchvision", "torch._dynamo", "torch.utils.tensorboard", "pytest"])
 

@@ -1,6 +1,9 @@
 """Small generated images, in the forms that users have on disk."""
 
+from argparse import Namespace
+
 import numpy as np
+import torch
 from PIL import Image
 
 CLASSES = ["ant", "bee", "cat"]
@@ -22,3 +25,20 @@ def write_classes(folder, count, seed=0, size=16):
     for index, (pixels, label) in enumerate(zip(*class_images(count, seed, size), strict=True)):
         write_image(folder / CLASSES[label] / f"{index:03d}.png", pixels)
     return folder
+
+
+def settings(data=None, **changes):
+    """What opening data reads of a script's flags."""
+    defaults = {"data": data, "val_fraction": 0, "image_size": None, "download": False, "eval": False, "workers": 0}
+    defaults |= {"pixel_range": None, "check_data": False, "centre_crop": False, "old_rules": False, "given": {}}
+    return Namespace(**defaults | changes)
+
+
+def in_memory(script, pixels, labels=None):
+    """(N, H, W, C) pixels as a script's Dataset."""
+    return script.from_array(pixels, labels, settings(channels=pixels.shape[3], image_size=pixels.shape[1:3]))
+
+
+def pixels_of(images):
+    """All of a Dataset's, as (N, H, W, C)."""
+    return torch.stack([images[index][0] for index in range(len(images))]).permute(0, 2, 3, 1).numpy()

@@ -1,0 +1,91 @@
+"""A Dataset of one's own keeps the promises in every script, and memory changes no result."""
+
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.cases import COUNTS, STOP_AT, TINY, assert_close_rows, fork, streaming_fork, vqvae_first
+from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.samples import write_image
+
+OWN = """
+    import random
+
+    class Bands(Dataset):
+        def __init__(self, count, first_label):
+            self.count, self.first_label = count, first_label
+
+        def __len__(self):
+            return self.count
+
+        def __getitem__(self, index):
+            label = (index + random.randrange(2)) % 4
+            image = (torch.rand(5, 12, 12) + np.random.rand()) / 4
+            image[label] += 0.5
+            return image, self.first_label + label
+
+    return {"train": Bands(60, 0), "test": Bands(24, 0)}
+"""
+
+
+def with_dataset(body):
+    """An edit that replaces the body of `datasets`, and nothing else."""
+    return lambda text: re.sub(
+        r"(?s)(\ndef datasets\(.*?\"\"\"\n).*?\n\n\n", lambda m: f"{m[1]}{body}\n\n", text, count=1
+    )
+
+
+@vqvae_first
+def test_five_random_float_channels_train_resume_and_are_scored(case, tmp_path):
+    body = OWN.replace("(24, 0)", "(24, 4)") if case.script in COUNTS else OWN  # faces are scored on other people
+    script = fork(case, tmp_path, edit=with_dataset(body))
+    flags = f"{TINY[case.script]} --batch-size 10 --precision fp32 --steps 6 --log-every 1 --val-fraction 0.3"
+    job = succeed(script, f"{flags} --workers 0 --out whole", tmp_path, processes=2)
+    assert " 5 x " in job.stdout and list((tmp_path / "whole").glob("*.png"))
+    succeed(script, f"{flags} --out run", tmp_path, processes=2, prelude=STOP_AT.format(3))
+    job = succeed(script, f"{flags} --out run", tmp_path, processes=2)
+    assert "resuming at step 3" in job.stdout and "data changed" not in job.stderr
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    row = succeed(script, "--checkpoint run/last.pt --eval", tmp_path, processes=3).json_lines()[-1]
+    assert_close_rows(row, rows(tmp_path / "whole", "test")[0])
+    if not any("running_mean" in name for name in checkpoint(tmp_path / "run")["model"]):
+        succeed(script, f"{flags} --out alone", tmp_path)
+        assert_same_weights(tmp_path / "alone", tmp_path / "whole", 1e-4)
+
+
+@pytest.mark.parametrize("case", ["train_classifier.py"], indirect=True)
+def test_a_label_is_the_one_that_came_with_its_image(case, tmp_path):
+    succeed(fork(case, tmp_path, edit=with_dataset(OWN)), "--width 8 --batch-size 20 --steps 40 --out run", tmp_path)
+    assert rows(tmp_path / "run", "test")[0]["top1"] == 1  # half of the labels change at each reading
+    refuse(tmp_path / case.script, "--checkpoint run/last.pt --predict run", tmp_path, "5 channels", "load_model")
+    pillow = fork(case, tmp_path, edit=with_dataset('    return {"train": torchvision.datasets.FakeData(9)}\n'))
+    refuse(pillow, "--out other", tmp_path, "(C, H, W) tensor", "PIL")
+
+
+COUNT_READS = """
+import PIL.Image
+read = PIL.Image.open
+def note(file):
+    with open("reads", "a") as log:
+        log.write(".")
+    return read(file)
+PIL.Image.open = note
+"""
+
+
+@pytest.mark.parametrize(
+    "case", ["train_classifier.py", pytest.param("train_byol.py", marks=pytest.mark.slow)], indirect=True
+)
+def test_kept_photographs_are_decoded_once_and_train_as_those_that_are_read_again(case, tmp_path):
+    draw = np.random.RandomState(0)
+    for index in range(12):
+        picture = Image.fromarray(draw.randint(0, 256, (6, 8, 3), np.uint8)).resize((260 + 30 * index, 230))
+        write_image(tmp_path / "photos" / str(index % 2) / f"{index}.{'jpg' if index % 3 else 'png'}", picture)
+    reads = []
+    for script, steps in [(case.script, 2), (case.script, 12), (streaming_fork(case, tmp_path), 12)]:
+        flags = f"--data photos --width 2 --batch-size 12 --precision fp32 --flip --steps {steps} --out run{len(reads)}"
+        succeed(script, f"{flags} --val-fraction 0 --workers 1", tmp_path, prelude=COUNT_READS)
+        reads.append((tmp_path / "reads").stat().st_size - sum(reads))
+    assert reads[0] == reads[1] < reads[2] - 100
+    assert_same_weights(tmp_path / "run1", tmp_path / "run2")
