@@ -328,6 +328,7 @@ def supervise(loader: Iterable[Any]) -> Iterator[Any]:
         except StopIteration:
             return
         except (RuntimeError, OSError, EOFError):
+            _own.awaited_workers = workers  # torch may have made another error of ours
             _check_workers()
             time.sleep(2 if workers else 0)  # a dying worker hangs up first, and SIGCHLD follows
             raise
@@ -534,7 +535,7 @@ def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[s
     fresh = [name for name in own if name not in taken]
     unused = [name for name in weights if name not in taken]
     for fate, names in [("taken", list(taken)), ("left as initialised", fresh), ("in the file but unused", unused)]:
-        say(f"--init: {len(names)} tensors {fate} {textwrap.shorten(str(names or ''), 70)}")
+        say(f"--init: {len(names)} tensors {fate}: {textwrap.shorten(', '.join(names), 70) or 'none'}")
     return fresh
 
 
@@ -841,8 +842,9 @@ class RunFolder:
             file = self.folder / name
             if file.exists() and file.read_bytes() != code:  # it trained the steps so far
                 file.rename(file.with_stem(f"{file.stem}_{hash32(file.read_bytes()):08x}"))
-            with whole_file(file) as stream:
-                stream.write(code)
+            if not file.exists():
+                with whole_file(file) as stream:
+                    stream.write(code)
         # Whatever was logged after the checkpoint will be logged again, so it is dropped from both logs.
         self.rows = open(self.folder / "metrics.jsonl", "ab+", buffering=0)  # noqa: SIM115
         self.rows.seek(0)

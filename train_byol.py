@@ -146,7 +146,7 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, label)."""
     return find_splits(args.data, args)
 
@@ -164,7 +164,7 @@ def open_experiment(args: Namespace) -> "Splits":
     photo_size = PHOTO_SIZE if args.model == "small" else 224
     if args.pretrained:
         photo_size = published_transform(args.model).crop_size[0]
-    data = open_data(datasets(args), args, photo_size)  # sets args.channels and args.image_size
+    data = open_data(build_datasets(args), args, photo_size)  # sets args.channels and args.image_size
     side = max(image_shape(args)[1:])
     classes = class_names(data["train"]) if is_labelled(data["train"]) else []
     if not classes:
@@ -870,10 +870,11 @@ def class_names(images: "Images") -> list[str]:
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
     """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
+    if "" in names and isinstance(images.source, Path):
+        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
+        raise UserError(f"{loose}: give each class a sub-folder, or give the classifier a table as --labels")
     if "" in names:
-        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
-        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
-        raise UserError(f"{problem}: {remedy}")
+        raise UserError("there are images without labels: give train_labels and the like, one for each")
     if images.labels.dtype.kind == "f" and "nan" in names:
         raise UserError("some labels are NaN: remove those rows")
     unknown = sorted(set(names) - set(classes))
@@ -924,7 +925,7 @@ def main(argv: list[str] | None = None) -> None:
         model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
-            data = open_data(datasets(args), args)
+            data = open_data(build_datasets(args), args)
             split = scored_split(data)
             metrics, _ = evaluate(model, data[split], data.get("train", data[split]), args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)

@@ -78,7 +78,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder or a .npz")
     add("--labels", type=Path, metavar="TABLE", help="a CSV or TSV with the names of --data's files and their labels")
     add("--label-column", help="of that table, by heading or by number from 1 (default: the only one that it can be)")
-    add("--file-column", help="likewise, for the names of the files")
+    add("--file-column", help="likewise (default: the one that names the files)")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add(
         "--image-size",
@@ -163,7 +163,7 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, label)."""
     return label_by_table(find_splits(args.data, args), args)
 
@@ -188,7 +188,7 @@ def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Any]]:
     photo_size = 224 if is_torchvision else PHOTO_SIZE
     if args.pretrained and weights:
         photo_size = published_transform(args.model).crop_size[0]
-    data = open_data(datasets(args), args, photo_size)  # sets args.channels and args.image_size
+    data = open_data(build_datasets(args), args, photo_size)  # sets args.channels and args.image_size
     count = len(data["train"])
     side = max(image_shape(args)[1:])
     if args.fine_tune is None:  # chosen for a trained torchvision model on photographs, unless the user has a recipe
@@ -973,10 +973,11 @@ def class_names(images: "Images") -> list[str]:
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
     """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
+    if "" in names and isinstance(images.source, Path):
+        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
+        raise UserError(f"{loose}: give each class a sub-folder, or give the classifier a table as --labels")
     if "" in names:
-        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
-        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
-        raise UserError(f"{problem}: {remedy}")
+        raise UserError("there are images without labels: give train_labels and the like, one for each")
     if images.labels.dtype.kind == "f" and "nan" in names:
         raise UserError("some labels are NaN: remove those rows")
     unknown = sorted(set(names) - set(classes))
@@ -1100,7 +1101,10 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
     splits = [column for column in filled if len(named_splits(values[column])) + (column in titled) > 1]
     if args.old_rules:
         splits = []
-    label_of = label_reader(matched, headings, [column for column in filled if column not in splits], known, args)
+    others = [column for column in filled if column not in splits]
+    if not others:
+        raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
+    label_of = label_reader(matched, headings, others, known, args)
     labels = set(map(label_of, matched)) - {""}
     groups = [column for column in filled if re.fullmatch(GROUP_HEADING, headings[column].lower())]
     groups = [column for column in groups if values[column] != labels]
@@ -1120,7 +1124,7 @@ def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str,
         if found.setdefault(file, entry) != entry:
             raise UserError(f"{args.labels} has {file} as both {found[file]} and {entry}: keep one of the rows")
     if not found:
-        raise UserError(f"--labels {args.labels} labels no image: fill in their labels, or check --label-column")
+        raise UserError(f"--labels {args.labels} labels no image: check --label-column and --file-column")
     start = next(index for index, row in enumerate(rows) if row == matched[0] or label_of(row) in labels)  # no header
     lost = len(rows) - start - len(matched)
     common.remark(f"{args.labels}: labels for {len(found):,} images; {lost:,} rows without a file")
@@ -1196,7 +1200,7 @@ def main(argv: list[str] | None = None) -> None:
         model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
-            data = open_data(datasets(args), args)
+            data = open_data(build_datasets(args), args)
             choose_classes(data, args)
             split = scored_split(data)
             metrics, results = evaluate(model, data[split], args)

@@ -184,7 +184,7 @@ def complete_settings(args: Namespace) -> None:
         raise UserError("--head softmax has no --scale: leave it out")
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, person)."""
     file = Path(args.data)
     if (file / "train.rec").exists() or (file / "train.idx").exists():
@@ -200,7 +200,7 @@ def datasets(args: Namespace) -> dict[str, Any]:
 def open_experiment(args: Namespace) -> tuple["Images", dict[str, dict[str, "Pairs"]]]:
     """The training images and the sets of pairs. Chooses the remaining settings: `args` does not change after this."""
     complete_settings(args)
-    splits = {split: as_images(dataset, args) for split, dataset in datasets(args).items()}
+    splits = {split: as_images(dataset, args) for split, dataset in build_datasets(args).items()}
     known = getattr(args, "classes", None)  # a resumed run has its people
     args.classes = class_names(splits["train"])  # everyone, until some are held out
     number_classes(splits["train"], args.classes)  # which refuses images without a person
@@ -1050,10 +1050,11 @@ def class_names(images: "Images") -> list[str]:
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
     """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
+    if "" in names and isinstance(images.source, Path):
+        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
+        raise UserError(f"{loose}: give each class a sub-folder, or give the classifier a table as --labels")
     if "" in names:
-        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
-        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
-        raise UserError(f"{problem}: {remedy}")
+        raise UserError("there are images without labels: give train_labels and the like, one for each")
     if images.labels.dtype.kind == "f" and "nan" in names:
         raise UserError("some labels are NaN: remove those rows")
     unknown = sorted(set(names) - set(classes))
@@ -1292,7 +1293,7 @@ def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
         return {}
     if os.path.abspath(args.data) != os.path.abspath(saved["data"]):
         args.pairs = None  # the run's lists belong to its own data
-    splits = {split: as_images(dataset, args) for split, dataset in datasets(args).items()}
+    splits = {split: as_images(dataset, args) for split, dataset in build_datasets(args).items()}
     if "train" not in splits:
         return splits
     unseen = strangers(splits.pop("train"), args.classes)

@@ -126,7 +126,7 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, label)."""
     return find_splits(args.data, args)
 
@@ -141,9 +141,11 @@ def open_experiment(args: Namespace) -> "Splits":
         common.refuse_idle(args, "ewc", "without --method ewc")
     if args.method != "replay":
         common.refuse_idle(args, "consistency information", "without --method replay")
-    data = open_data(datasets(args), args)  # sets args.channels and args.image_size
+    data = open_data(build_datasets(args), args)  # sets args.channels and args.image_size
     if args.permute:
         args.tasks = args.tasks or 5
+    elif set(data["train"].labels) == {""}:
+        raise UserError(f"{args.data} has no labels to make tasks of: give classes, or --permute")
     else:
         choose_classes(data, args)
         choose_groups(data, args)  # sets args.tasks and args.groups
@@ -630,10 +632,11 @@ def class_names(images: "Images") -> list[str]:
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
     """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
+    if "" in names and isinstance(images.source, Path):
+        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
+        raise UserError(f"{loose}: give each class a sub-folder, or give the classifier a table as --labels")
     if "" in names:
-        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
-        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
-        raise UserError(f"{problem}: {remedy}")
+        raise UserError("there are images without labels: give train_labels and the like, one for each")
     if images.labels.dtype.kind == "f" and "nan" in names:
         raise UserError("some labels are NaN: remove those rows")
     unknown = sorted(set(names) - set(classes))
@@ -721,7 +724,7 @@ def main(argv: list[str] | None = None) -> None:
         model.load_state_dict(checkpoint["model"])
         task, _, _ = task_at(checkpoint["step"], args)
         if args.eval:
-            data = open_data(datasets(args), args)
+            data = open_data(build_datasets(args), args)
             if not args.permute:
                 choose_classes(data, args)
             split = scored_split(data)

@@ -145,7 +145,7 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (C, H, W) images."""
     return find_splits(args.data, args)
 
@@ -165,7 +165,7 @@ def open_experiment(args: Namespace) -> "Splits":
         if args.network != "unet" or args.flips != "none":
             raise UserError("--network and --flips are for pixels, not codes: leave them out")
     else:
-        data = open_data(datasets(args), args)  # sets args.channels and args.image_size
+        data = open_data(build_datasets(args), args)  # sets args.channels and args.image_size
         args.width = args.width or 16
         args.levels = args.levels or 256
         args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
@@ -669,8 +669,8 @@ def train(args: Namespace, device: torch.device) -> None:
 
     if "test" in data:
         run.log_row("test", evaluate(model, data["test"], args, args.queries))
-    decode = "--temperature 0.9 && python train_vqvae.py --checkpoint VQVAE --decode samples.npz"
-    run.finish(f"--sample 16 {decode if args.codes else '--per-pass 8'}")  # saves last.pt as finished
+    decode = "--temperature 0.9 && python train_vqvae.py --checkpoint VQVAE.pt --decode samples.npz"
+    run.finish("--sample 16 " + (decode if args.codes else "--per-pass 8"))  # saves last.pt as finished
 
 
 def micro_batches(accumulate: int, ddp_model: Any, *tensors: Tensor) -> Iterator[list[Tensor]]:

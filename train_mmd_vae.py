@@ -141,7 +141,7 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (C, H, W) images."""
     return find_splits(args.data, args)
 
@@ -152,7 +152,7 @@ def open_experiment(args: Namespace) -> "Splits":
         raise UserError(f"--batch-size must be at least {max(2, WORLD)}: an image a process, and two for MMD")
     if args.alpha + args.lam < 1 - 1e-9:
         raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
-    data = open_data(datasets(args), args)  # sets args.channels and args.image_size
+    data = open_data(build_datasets(args), args)  # sets args.channels and args.image_size
     args.steps = run_length(args, len(data["train"]))
     if args.eval_every is None:
         args.eval_every = min(1000, math.ceil(args.steps / 20)) if args.patience else 1000
@@ -846,7 +846,7 @@ def main(argv: list[str] | None = None) -> None:
         model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
-            data = open_data(datasets(args), args)
+            data = open_data(build_datasets(args), args)
             split = scored_split(data)
             metrics = evaluate(model, data[split], args, thorough=True)
             common.print_row(step=checkpoint["step"], split=split, **metrics)

@@ -133,7 +133,7 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (image, label)."""
     return find_splits(args.data, args)
 
@@ -723,10 +723,11 @@ def class_names(images: "Images") -> list[str]:
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
     """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
+    if "" in names and isinstance(images.source, Path):
+        loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
+        raise UserError(f"{loose}: give each class a sub-folder, or give the classifier a table as --labels")
     if "" in names:
-        problem = f"{names.count('')} images, such as {images.keys[names.index('')]}, are loose, with no label"
-        remedy = "give class folders, or train_labels and the like, one for each; the classifier also takes --labels"
-        raise UserError(f"{problem}: {remedy}")
+        raise UserError("there are images without labels: give train_labels and the like, one for each")
     if images.labels.dtype.kind == "f" and "nan" in names:
         raise UserError("some labels are NaN: remove those rows")
     unknown = sorted(set(names) - set(classes))
@@ -770,7 +771,7 @@ def choose_classes(data: "Splits", args: Namespace) -> None:
 def open_labelled(args: Namespace) -> "Splits":
     """The splits: as items of a window's size where they make scenes, else at --image-size."""
     if not args.scenes:
-        return open_data(datasets(args), args)
+        return open_data(build_datasets(args), args)
     side = args.image_size
     unit = 2 * args.shrink
     if side % unit or side <= 2 * args.window:
@@ -778,7 +779,7 @@ def open_labelled(args: Namespace) -> "Splits":
     common.say(f"the images are the items of {side} x {side} scenes; --no-scenes takes them as they are")
     item_args = Namespace(**vars(args))
     item_args.image_size = args.window
-    data = open_data(datasets(item_args), item_args)
+    data = open_data(build_datasets(item_args), item_args)
     vars(args).update(vars(item_args), image_size=side)  # with what was found in the data
     return data
 

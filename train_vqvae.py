@@ -160,12 +160,12 @@ def run_length(args: Namespace, count: int, epochs: int = EPOCHS) -> int:
     return args.steps or (steps if args.epochs else min(steps, most))
 
 
-def datasets(args: Namespace) -> dict[str, Any]:
+def build_datasets(args: Namespace) -> dict[str, Any]:
     """train, and val and test if there are any. A Dataset of yours goes here: it gives (C, H, W) images."""
     return find_splits(args.data, args)
 
 
-def open_experiment(args: Namespace) -> dict[str, "Pairs"]:
+def open_experiment(args: Namespace) -> dict[str, "Samples"]:
     """Each split's inputs with their targets. Chooses the settings that depend on them; then `args` is final."""
     if args.batch_size < WORLD * args.accumulate:
         raise UserError(f"--batch-size must be at least {WORLD * args.accumulate} (processes x --accumulate)")
@@ -177,7 +177,7 @@ def open_experiment(args: Namespace) -> dict[str, "Pairs"]:
         common.refuse_idle(args, "swa_lr swa_anneal", "without --swa")
     if args.shard == "fsdp" and args.precision == "fp16":
         raise UserError("the loss scaler of --precision fp16 does not work with --shard fsdp: use bf16")
-    splits = datasets(args)
+    splits = build_datasets(args)
     if args.patch is None:  # scaling a photograph down would remove the very detail that a denoiser must learn
         args.patch = 32 if args.noise and not args.image_size and are_photographs(splits["train"]) else 0
     args.downsample = args.downsample or (2 if args.patch and args.noise else 4)
@@ -397,12 +397,12 @@ def add_fixed_noise(inputs: Tensor, indices: Tensor, sigma: float) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(model: VQVAE, pairs: "Pairs", args: Namespace) -> dict[str, float]:
+def evaluate(model: VQVAE, samples: "Samples", args: Namespace) -> dict[str, float]:
     device = model.log_scale.device
     means = common.Means()
     counts = torch.zeros(model.quantizer.size, dtype=torch.long, device=device)  # of each code's uses
-    for indices, batch, _ in one_pass(pairs, args, device):
-        inputs, targets = split_pairs(batch)
+    for indices, batch, _ in one_pass(samples, args, device):
+        inputs, targets = split_samples(batch)
         inputs = add_fixed_noise(inputs, indices, args.noise)
         terms, _, codes = model(inputs, targets)
         means.add(len(indices), **terms, input_mse=F.mse_loss(inputs, targets))
@@ -417,17 +417,17 @@ def evaluate(model: VQVAE, pairs: "Pairs", args: Namespace) -> dict[str, float]:
 
 
 @torch.no_grad()
-def reconstruction_grid(model: VQVAE, pairs: "Pairs", sigma: float) -> Tensor:
+def reconstruction_grid(model: VQVAE, samples: "Samples", sigma: float) -> Tensor:
     """Three rows: what the encoder saw, the target, and the reconstruction."""
-    indices = pairs.images.spaced(12)
-    inputs, targets = split_pairs(take(pairs, indices, model.log_scale.device)[:, :1])
+    indices = samples.images.spaced(12)
+    inputs, targets = split_samples(take(samples, indices, model.log_scale.device)[:, :1])
     inputs = add_fixed_noise(inputs, indices, sigma)
     _, codes = model.encode(inputs)
     outputs = model.decode(model.quantizer.lookup(codes), inputs.shape[2:])
     return torchvision.utils.make_grid(torch.cat([inputs, targets, outputs]), len(indices))
 
 
-def validate(model: VQVAE, data: dict[str, "Pairs"], run: common.RunFolder) -> dict[str, float]:
+def validate(model: VQVAE, data: dict[str, "Samples"], run: common.RunFolder) -> dict[str, float]:
     """Draw a picture, log a val row, and keep the best weights. Returns the row's metrics, if there is a val."""
     model = unsharded(model, run.args)
     run.picture("reconstructions", reconstruction_grid(model, data.get("val", data["train"]), run.args.noise))
@@ -460,7 +460,7 @@ def build_model(args: Namespace, device: torch.device) -> VQVAE:
 
 
 @torch.no_grad()
-def initialize(model: VQVAE, pairs: "Pairs", args: Namespace) -> None:
+def initialize(model: VQVAE, samples: "Samples", args: Namespace) -> None:
     """Take the weights of --init, if any, and start the quantiser from data unless they had it with its encoder."""
     if args.init:
         weights, _ = common.read_weights(args.init)
@@ -469,8 +469,8 @@ def initialize(model: VQVAE, pairs: "Pairs", args: Namespace) -> None:
             return
         if args.freeze:
             raise UserError(f"--freeze needs all of the encoder and codebook of {args.init}: give its sizes, too")
-    chosen = torch.randperm(len(pairs))[: pairs.batch_size]
-    inputs, _ = split_pairs(take(pairs, chosen, model.log_scale.device))
+    chosen = torch.randperm(len(samples))[: samples.batch_size]
+    inputs, _ = split_samples(take(samples, chosen, model.log_scale.device))
     latents, _ = model.encode(inputs)
     latents = latents.flatten(0, 2)
     chosen = torch.randperm(len(latents))[: max(8192, model.quantizer.size)]
@@ -535,8 +535,8 @@ def train(args: Namespace, device: torch.device) -> None:
     clip = clip_sharded if args.shard == "fsdp" else nn.utils.clip_grad_norm_
 
     # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    sources = {split: pairs.images for split, pairs in data.items()}
-    clean = {split: pairs.clean for split, pairs in data.items()}
+    sources = {split: samples.images for split, samples in data.items()}
+    clean = {split: samples.clean for split, samples in data.items()}
     run = common.RunFolder(args, fingerprint(sources, clean), best="psnr", ids=identities(sources))
     parts = {"live": live} if args.swa else {}
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
@@ -555,7 +555,7 @@ def train(args: Namespace, device: torch.device) -> None:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         batch, _ = run.next_batch(batches)  # on a bad image, this saves the step before and ends the run
         common.seed_step(args.seed, step)  # after the loader, which seeds each sample
-        inputs, targets = split_pairs(batch)
+        inputs, targets = split_samples(batch)
         if args.noise:  # drawn for the global batch, so that the number of processes changes nothing
             noise = torch.randn(args.batch_size, *inputs.shape[1:], device=device)
             inputs = (inputs + args.noise * common.shard(noise)).clamp(0, 1)
@@ -767,7 +767,7 @@ def unsharded(model: VQVAE, args: Namespace) -> VQVAE:
 # ---- Samples (--targets, --patch) ----
 
 
-class Pairs(Dataset):
+class Samples(Dataset):
     """A sample is (P, S, C, H, W): P is 1, or the number of patches; S is 2 for an input and its target, or else 1."""
 
     def __init__(self, images: "Images", clean: "Images", side: int = 0) -> None:
@@ -804,16 +804,16 @@ class Pairs(Dataset):
         return np.array(patches)
 
 
-def split_pairs(batch: Tensor) -> tuple[Tensor, Tensor]:
-    """The (B * P, C, H, W) inputs and targets of a batch of Pairs."""
+def split_samples(batch: Tensor) -> tuple[Tensor, Tensor]:
+    """The (B * P, C, H, W) inputs and targets of a batch of Samples."""
     sources = batch.flatten(0, 1)
     return sources[:, 0], sources[:, -1]
 
 
-def pair_up(data: "Splits", args: Namespace) -> dict[str, Pairs]:
+def pair_up(data: "Splits", args: Namespace) -> dict[str, Samples]:
     """An input's target is the image of --targets that has its name (less the extension) or its row, or else itself."""
     if not args.targets:
-        return {split: Pairs(images, images, args.patch) for split, images in data.items()}
+        return {split: Samples(images, images, args.patch) for split, images in data.items()}
     found = find_splits(args.targets, args)
     clean = {}
     for split, images in data.items():
@@ -827,14 +827,14 @@ def pair_up(data: "Splits", args: Namespace) -> dict[str, Pairs]:
         clean[split] = replace(pool, keys=np.array(keys, pool.keys.dtype), labels=images.labels)
         check_depth(clean[split])
     prepare(clean, args)
-    return {split: Pairs(data[split], clean[split], args.patch) for split in data}
+    return {split: Samples(data[split], clean[split], args.patch) for split in data}
 
 
-def patch_batches(pairs: Pairs, steps: range, args: Namespace, device: torch.device) -> Iterator[tuple]:
+def patch_batches(samples: Samples, steps: range, args: Namespace, device: torch.device) -> Iterator[tuple]:
     """Like training_batches. Decoding is slow, so a row of the batch stays with one image for many steps."""
     count = args.patches_per_image
-    pairs = copy.copy(pairs)
-    pairs.random_patches = count
+    samples = copy.copy(samples)
+    samples.random_patches = count
 
     def new_images(step: int) -> dict[int, list]:
         """A job for each of this rank's rows that takes a new image. They do so in turn, to spread the decoding."""
@@ -842,11 +842,11 @@ def patch_batches(pairs: Pairs, steps: range, args: Namespace, device: torch.dev
         for own_row, row in enumerate(range(RANK, args.batch_size, WORLD)):
             turn, age = divmod(step - 1 + row * count // args.batch_size, count)
             if age == 0 or step == steps.start:
-                indices = common.batch_indices(len(pairs), args.batch_size, args.seed, turn + 1)
+                indices = common.batch_indices(len(samples), args.batch_size, args.seed, turn + 1)
                 jobs[row] = [(int(indices[own_row]), common.hash32(args.seed, "patches", turn, row))]
         return jobs
 
-    loaded = load(pairs, (job for step in steps for job in new_images(step).values()), args.workers, device)
+    loaded = load(samples, (job for step in steps for job in new_images(step).values()), args.workers, device)
     rows = {}
     for step in steps:
         for row in new_images(step):
@@ -1018,7 +1018,7 @@ def main(argv: list[str] | None = None) -> None:
         model = build_model(args, device)
         model.load_state_dict(checkpoint["model"])
         if args.eval:
-            data = open_data(datasets(args), args)
+            data = open_data(build_datasets(args), args)
             split = scored_split(data)
             metrics = evaluate(model, pair_up(data, args)[split], args)
             common.print_row(step=checkpoint["step"], split=split, **metrics)

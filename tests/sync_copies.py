@@ -17,7 +17,17 @@ OURS = [f"{name}.py" for name in re.findall(r'^    "(train_\w+)",', (ROOT / "pyp
 APPENDIX = "# ---- Appendix"
 # A name that two scripts define means the same code in both, apart from these.
 OWN = {"build_model", "train", "validate", "evaluate", "draw_pictures", "use", "parse_args", "open_experiment", "main"}
-OWN |= {"datasets", "transform", "distribute", "load_model", "STEPS", "EPOCHS", "RECIPES", "PHOTO_SIZE", "OWN_MODELS"}
+OWN |= {
+    "build_datasets",
+    "transform",
+    "distribute",
+    "load_model",
+    "STEPS",
+    "EPOCHS",
+    "RECIPES",
+    "PHOTO_SIZE",
+    "OWN_MODELS",
+}
 
 
 def shared_pieces(text):

@@ -43,7 +43,7 @@ def decoding(folder, side, batch_size=64):
     """CPU time of decoding and cutting for a step, beside the default network's forward and backward pass."""
     args = argparse.Namespace(**vars(vq.parse_args(["--downsample=4", f"--image-size={side}"])), channels=3)
     images = vq.list_images(folder, args)
-    patches = vq.Pairs(images, images, side)
+    patches = vq.Samples(images, images, side)
     count = patches.random_patches = vq.patches_per_image(images, side)
     start = time.process_time()
     for index in range(len(images)):

@@ -1,7 +1,6 @@
-"""Start-up and memory on ten times the data, streaming against ImageFolder, and the memory of a large model.
+"""Start-up and memory on ten times the data, and the memory of a large model.
 
     python tests/benchmarks/scale.py data --photos flowers
-    python tests/benchmarks/scale.py streaming --photos flowers
     python tests/benchmarks/scale.py model
 
 The large folders are made of links to the JPEG files under --photos.
@@ -18,11 +17,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
-from torchvision import datasets, transforms
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT))
 
 
 def children_seconds():
@@ -60,27 +56,6 @@ def data(args, scratch):
             print(f"{script}, {name}: {short_run(script, flags + ' --image-size 72' * source.is_dir())}", flush=True)
 
 
-def streaming(args, scratch):
-    """In CPU time of the two workers, which bounds the rate on any number of free cores."""
-    import train_vqvae
-
-    folder = link_photos(args.photos, scratch / "photos", 1280)
-    for side in (64, 224):
-        images, batches = train_vqvae.list_images(folder), torch.arange(1280).split(64)
-        images.shape = 3, side, side
-        steps = transforms.Compose([transforms.Resize(side), transforms.CenterCrop(side), transforms.PILToTensor()])
-        loaders = {
-            "ours": lambda images=images, batches=batches: train_vqvae.load(images, batches, 2, torch.device("cpu")),
-            "ImageFolder": lambda steps=steps: torch.utils.data.DataLoader(
-                datasets.ImageFolder(folder, steps), 64, num_workers=2
-            ),
-        }
-        for name, loader in loaders.items():
-            start = children_seconds()
-            assert sum(1 for _ in loader()) == 20
-            print(f"{side} pixels, {name}: {1280 / (children_seconds() - start):.0f} images a CPU second")
-
-
 def model(args, scratch):
     np.save(scratch / "set.npy", np.random.RandomState(0).randint(0, 256, (16, 8, 8, 3), np.uint8))
     flags = f"--data {scratch}/set.npy --val-fraction 0 --width 750 --depth 12 --batch-size 4 --steps 3 --lr 1e-5"
@@ -90,7 +65,7 @@ def model(args, scratch):
 
 
 def main():
-    parts = {"data": data, "streaming": streaming, "model": model}
+    parts = {"data": data, "model": model}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--photos", type=Path, help="a folder with JPEG photographs")

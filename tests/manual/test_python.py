@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.neighbors import NearestNeighbors
 from support.launch import ROOT, free_port, succeed
 from support.samples import write_classes
 from torchvision.transforms.functional import to_tensor
 
 import train_byol
+import train_classifier
 import train_face
 
 pytestmark = pytest.mark.slow
@@ -52,8 +52,7 @@ def folder(tmp_path_factory):
     for name, flags in RUNS.items():
         succeed(f"train_{name}.py", f"{TINY} {flags} --out runs/{name}", folder)
     succeed("train_classifier.py", f"{TINY} --width 4 --lr 0.0001 --out runs/slower", folder)
-    _, script, flags = snippet("--embed", "sh").split(maxsplit=2)
-    succeed(script, flags, folder)
+    succeed("train_byol.py", "--checkpoint runs/byol/last.pt --embed photo.png", folder)
     return folder
 
 
@@ -99,7 +98,7 @@ def test_exported_models_run_without_our_files(page, folder, tmp_path, monkeypat
     for name, model in models.items():
         (tmp_path / name).mkdir()
         monkeypatch.chdir(tmp_path / name)
-        exec(snippet("torch.export.save"), page | {"model": model})
+        exec(snippet("torch.export.save").split("torch.onnx")[0], page | {"model": model})
         torch.save([(batch, model(batch).detach()) for batch in batches], "expected.pt")
     program = f"""
 import importlib.util, os, sys
@@ -115,7 +114,7 @@ for name in {list(models)}:
 
 
 def test_a_plain_resnet_gives_byols_embeddings_with_either_stem(page, folder, tmp_path, monkeypatch):
-    embeddings = torch.from_numpy(page["arrays"]["embeddings"])
+    embeddings = torch.from_numpy(np.load(folder / "embeddings.npz")["embeddings"])
     assert page["saved"]["args"]["small_stem"]
     torch.testing.assert_close(page["features"], embeddings[:1], rtol=1e-4, atol=1e-5)
     succeed("train_byol.py", f"{TINY} {RESNET} --data {folder}/photos --image-size 66 --out runs/byol", tmp_path)
@@ -127,16 +126,41 @@ def test_a_plain_resnet_gives_byols_embeddings_with_either_stem(page, folder, tm
     torch.testing.assert_close(names["features"], expected, rtol=1e-4, atol=1e-5)
 
 
-def test_the_neighbours_are_scikit_learns(page):
-    search = NearestNeighbors(metric="cosine").fit(page["arrays"]["embeddings"].astype(float))
-    _, nearest = search.kneighbors(n_neighbors=5)
-    assert list(page["neighbours"]) == list(page["arrays"]["files"][nearest[0]])
+def test_the_weights_alone_and_the_onnx_file_give_the_model(page, folder):
+    import onnxruntime
+
+    model = train_classifier.load_model(folder / "runs/slower/last.pt")
+    model.load_state_dict(torch.load(folder / "weights.pt"))
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    for count in (1, 7):
+        batch = torch.rand(count, 3, 32, 32)
+        expected = page["model"](batch).detach()
+        torch.testing.assert_close(model(batch), expected)
+        (found,) = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_tensorboard_shows_both_runs_with_their_settings(page, folder):
-    assert page["differences"].keys() == {"lr", "out"}
+@pytest.mark.parametrize("name", ["turned.jpg", "clear.png"])
+def test_a_file_or_a_pillow_image_gives_what_predict_sees(name, page, folder):
+    picture = Image.open(folder / "photo.png").resize((700, 400))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    if name == "clear.png":
+        picture.putalpha(picture.convert("L"))
+    picture.save(folder / name, exif=exif)
+    (row,) = use("classifier", f"--predict {name}", folder).json_lines()
+    model = page["model"]
+    pixels = model.preprocess(folder / name)
+    assert model(pixels).softmax(1).max().item() == pytest.approx(row["probability"], abs=1e-6)
+    with Image.open(folder / name) as opened:
+        assert torch.equal(model.preprocess(opened), pixels) and opened.size == (700, 400)
+        opened.load()  # at full size, where a large JPEG's file is decoded at a fraction
+        torch.testing.assert_close(model.preprocess(opened), pixels, rtol=0, atol=0.03 * (name == "turned.jpg"))
+
+
+def test_tensorboard_shows_both_runs_with_their_settings(folder):
     port = free_port()
-    _, *flags = snippet("--logdir", "sh").split()
+    flags = re.search("`tensorboard (.*?)`", (ROOT / "docs" / "runs.md").read_text())[1].split()
     command = [sys.executable, "-m", "tensorboard.main", *flags, "--host=127.0.0.1", f"--port={port}"]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -152,7 +176,7 @@ def test_tensorboard_shows_both_runs_with_their_settings(page, folder):
 
     with subprocess.Popen([*command, "--load_fast=false"], cwd=folder, start_new_session=True) as server:
         try:
-            for run, lr in zip(("classifier", "slower"), page["differences"]["lr"], strict=True):
+            for run, lr in {"classifier": 0.015, "slower": 0.0001}.items():
                 assert fetch(f"scalars/scalars?run={run}&tag=val/top1")[-1][1] == 4
                 text = fetch(f"text/text?run={run}&tag=settings/text_summary")[-1]["text"]
                 assert f'"lr": {lr},' in text.replace("&quot;", '"')

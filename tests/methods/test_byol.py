@@ -318,7 +318,7 @@ def test_the_documented_probe_trains_the_head_alone(shapes, tmp_path):
 def test_val_needs_classes_where_train_has_them(shapes, tmp_path):
     shutil.copytree(shapes / "train", tmp_path / "data" / "train")
     shutil.copytree(shapes / "val" / "ant", tmp_path / "data" / "val")
-    refuse("train_byol.py", "--data data", tmp_path, "are loose")
+    refuse("train_byol.py", "--data data", tmp_path, "loose in data/val")
 
 
 def test_an_image_does_not_vote_for_itself(group):

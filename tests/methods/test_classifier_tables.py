@@ -135,7 +135,7 @@ def test_tiny_imagenets_layout(tmp_path):
 def open_table(folder, name, flags=""):
     """The numbers in the names of each split's files."""
     args = script.parse_args(f"--data {folder}/images --labels {folder}/{name} --out {folder}/run {flags}".split())
-    data = script.open_data(script.datasets(args), args)
+    data = script.open_data(script.build_datasets(args), args)
     return {split: {int(name[2:-4]) for name in images.names} for split, images in data.items()}
 
 

@@ -261,7 +261,7 @@ def test_a_list_may_lie_elsewhere_or_come_from_another_machine(files, tmp_path):
     (tmp_path / "lists").mkdir()
     for name, prefix in {"clean.txt": "", "lists/train.txt": "", "absolute.txt": "/another/machine/"}.items():
         (tmp_path / name).write_text("".join(f"{prefix}{file} {file[0]}\n" for file in files))
-        images = face.datasets(settings(tmp_path / name))["train"]
+        images = face.build_datasets(settings(tmp_path / name))["train"]
         assert [(images.source / key).resolve() for key in images.keys] == [tmp_path / file for file in sorted(files)]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from support.documented import documented_commands, shrink
-from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.launch import AT_ONCE, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import write_image
 
 import train_mac as mac
@@ -238,8 +238,8 @@ def test_score_sample_and_inpaint(shapes, tmp_path):
     assert scores[0]["file"] == "ant/000.png" and np.mean(bits) == pytest.approx(exact["joint_bpd"]) and max(bits) < 2
     assert exact["joint_bpd_se"] == pytest.approx(np.std(bits, ddof=1) / 13**0.5, rel=1e-3)
 
-    job = succeed(SCRIPT, "--checkpoint run/last.pt --sample 2 --per-pass 9", tmp_path)
-    assert "pass 12 of 12" in job.stderr
+    job = succeed(SCRIPT, "--checkpoint run/last.pt --sample 2 --per-pass 9", tmp_path, prelude=AT_ONCE)
+    assert "drawing 2 images: 50% done" in job.stderr
     refuse(SCRIPT, "--checkpoint run/last.pt --sample 1", tmp_path, "more samples")
     assert set(np.unique(Image.open(tmp_path / "samples" / "000001.png"))) <= {0, 85, 170, 255}
     pixels, hole = np.random.RandomState(0).randint(1, 85, (6, 6, 3), np.uint8), np.eye(6, dtype=bool)
@@ -341,3 +341,21 @@ def test_networks_and_flips_that_do_not_fit_the_data_are_refused(tmp_path):
 def test_documented_recipes_run(flags, shapes, tmp_path):
     succeed(SCRIPT, f"{shrink(flags, shapes)} --width 4 --depth 1 --image-size 4", tmp_path, processes=2)
     assert rows(tmp_path / "run", "test")[0]["step"] == 2
+
+
+def test_a_temperature_sharpens_each_draw():
+    model = mac.Conditionals((1, 1, 1), 3, "softmax")
+    model.forward = lambda values, _: torch.tensor([1.0, 2, 5]).log().expand(len(values), 1, 3)
+    blank = torch.zeros(20_000, 1, dtype=torch.long)
+    for temperature, expected in [(1, [1 / 8, 2 / 8, 5 / 8]), (0.5, [1 / 30, 4 / 30, 25 / 30])]:
+        drawn = mac.fill(model, blank, blank.bool(), "natural", 1, temperature)
+        assert (drawn.flatten().bincount() / len(blank)).tolist() == pytest.approx(expected, abs=0.01)
+
+
+def test_the_closing_line_of_a_run_on_codes_leads_to_pictures(shapes, tmp_path):
+    succeed("train_vqvae.py", f"--data {shapes} --width 4 --codes 8 --steps 1 --out vq", tmp_path)
+    succeed("train_vqvae.py", f"--checkpoint vq/last.pt --encode {shapes}", tmp_path)
+    closing = succeed(SCRIPT, "--data codes.npz --width 4 --steps 1 --out run", tmp_path).stdout.splitlines()[-1]
+    for command in closing.replace("VQVAE.pt", "vq/last.pt").split("python ")[1:]:
+        succeed(*command.removesuffix("&& ").split(maxsplit=1), tmp_path)
+    assert len(list(tmp_path.glob("reconstructions/*.png"))) == 16

@@ -171,13 +171,14 @@ def test_evaluation_pools_the_whole_set_and_warns_of_collapse(group, capsys):
     model.quantizer.initialize(model.encode(targets)[0].flatten(0, 2))
     codes = model.encode(targets)[1]
     mse = F.mse_loss(model.decode(model.quantizer.codebook[codes], (8, 8)).clamp(0, 1), targets).item()
-    metrics = vq.evaluate(model, vq.Pairs(images, images), args)
+    metrics = vq.evaluate(model, vq.Samples(images, images), args)
     assert metrics["psnr"] == pytest.approx(-10 * math.log10(mse)) and metrics["count"] == 300
     assert metrics["perplexity"] == pytest.approx(vq.perplexity(codes.flatten().bincount()))
     assert metrics["codes_used"] == len(codes.unique()) and not capsys.readouterr().err
     model.quantizer.codebook[1:] += 1000
     assert (
-        vq.evaluate(model, vq.Pairs(images, images), args)["codes_used"] == 1 and "collapsed" in capsys.readouterr().err
+        vq.evaluate(model, vq.Samples(images, images), args)["codes_used"] == 1
+        and "collapsed" in capsys.readouterr().err
     )
 
 

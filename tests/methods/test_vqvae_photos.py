@@ -33,7 +33,7 @@ def write_pairs(folder, sizes):
 
 def patches_of(folder, side):
     args = settings(channels=3, image_size=side)
-    return vq.Pairs(*(vq.list_images(folder / name, args) for name in ("inputs", "clean")), side)
+    return vq.Samples(*(vq.list_images(folder / name, args) for name in ("inputs", "clean")), side)
 
 
 def random_model(stride=2, depth=3, channels=3):
@@ -66,12 +66,12 @@ def test_an_image_is_decoded_once_for_many_steps_and_any_start_gives_the_same_ba
     read_image, reads, batches, totals = vq.read_image, [], [], []
     monkeypatch.setattr(vq, "read_image", lambda file, *rest: reads.append(file) or read_image(file, *rest))
     for batch, _ in vq.patch_batches(patches, range(1, 25), args, CPU):
-        batches.append(vq.split_pairs(batch)[0])
+        batches.append(vq.split_samples(batch)[0])
         totals.append(len(reads) // 2)
     assert totals == [4 + step // 2 for step in range(24)]  # after the first batch, one pair in every second step
     corners = (255 * torch.cat(batches)[:, :, 0, 0]).round()
     assert len(corners.unique(dim=0)) == 24 * 4 and len(corners[:, 2].unique()) == 12
-    later = [vq.split_pairs(batch)[0] for batch, _ in vq.patch_batches(patches, range(12, 25), args, CPU)]
+    later = [vq.split_samples(batch)[0] for batch, _ in vq.patch_batches(patches, range(12, 25), args, CPU)]
     assert torch.equal(torch.cat(later), torch.cat(batches[11:]))
 
 

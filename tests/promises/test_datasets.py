@@ -30,9 +30,9 @@ OWN = """
 
 
 def with_dataset(body):
-    """An edit that replaces the body of `datasets`, and nothing else."""
+    """An edit that replaces the body of `build_datasets`, and nothing else."""
     return lambda text: re.sub(
-        r"(?s)(\ndef datasets\(.*?\"\"\"\n).*?\n\n\n", lambda m: f"{m[1]}{body}\n\n", text, count=1
+        r"(?s)(\ndef build_datasets\(.*?\"\"\"\n).*?\n\n\n", lambda m: f"{m[1]}{body}\n\n", text, count=1
     )
 
 

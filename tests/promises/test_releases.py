@@ -5,8 +5,9 @@ import runpy
 import shutil
 import signal
 import subprocess
+import sys
 import tarfile
-from unittest import mock
+import types
 
 import pytest
 import torch
@@ -31,10 +32,17 @@ def release(request, tmp_path_factory):
     return folder
 
 
+def parser_of(root, script):
+    common = types.SimpleNamespace(**runpy.run_path(str(root / "common.py")))
+    common.settle = lambda parser, *_: parser
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "common", common)
+        return runpy.run_path(str(root / script))["parse_args"]([])
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_every_flag_remains_or_is_in_the_changelog(script, release):
-    with mock.patch("common.settle", lambda parser, *_: parser), mock.patch("common.Run", create=True):
-        before, after = (runpy.run_path(str(root / script))["parse_args"]([]) for root in (release, ROOT))
+    before, after = (parser_of(root, script) for root in (release, ROOT))
     for flag, old in before._option_string_actions.items():
         if flag not in after._option_string_actions:
             assert f"`{flag}`" in (ROOT / "docs" / "changelog.md").read_text(), f"{flag} is gone without a word"
@@ -46,8 +54,7 @@ def test_every_flag_remains_or_is_in_the_changelog(script, release):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_commands_of_its_manual_parse(script, release):
-    with mock.patch("common.settle", lambda parser, *_: parser):
-        parser = runpy.run_path(str(ROOT / script))["parse_args"]([])
+    parser = parser_of(ROOT, script)
     commands = documented_commands(script.removesuffix(".py"), root=release)
     assert len(commands) > 3
     for command in commands:

@@ -132,5 +132,5 @@ def test_init_gives_counts_and_a_few_names(capsys):
     model = torch.nn.Sequential(*[torch.nn.Linear(1, 1) for _ in range(30)])
     common.take_weights(model, dict(list(model.state_dict().items())[:5]) | {"spare": torch.ones(1)}, "file")
     taken, fresh, unused = capsys.readouterr().out.splitlines()
-    assert "5 tensors taken" in taken and "1 tensors in the file but unused ['spare']" in unused
-    assert "55 tensors left as initialised ['2.bias', " in fresh and len(fresh) < 120
+    assert "5 tensors taken" in taken and "1 tensors in the file but unused: spare" in unused
+    assert "55 tensors left as initialised: 2.bias, " in fresh and len(fresh) < 120

@@ -21,7 +21,7 @@ COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], 2)
 
 def open_data(data, **changes):
     args = settings(data, **changes)
-    return script.open_data(script.datasets(args), args)
+    return script.open_data(script.build_datasets(args), args)
 
 
 def rotated_by_exif():

@@ -9,8 +9,10 @@ from support.launch import ROOT
 def documented_commands(script, launcher="python|torchrun", root=ROOT):
     """The flags of each command that runs the script."""
     files = [root / "README.md", *sorted(root.glob("docs/*.md")), *sorted(root.glob("train_*.py"))]
-    text = "\n".join(file.read_text() for file in files).replace("\\\n", " ")
-    return [shlex.split(flags) for flags in re.findall(rf"(?:{launcher})(?: +--\S+)* +{script}\.py([^\n`|#&]*)", text)]
+    text = "\n".join(file.read_text() for file in files).replace("\\\n", " ").replace("$lr", "0.01")
+    return [
+        shlex.split(flags) for flags in re.findall(rf"(?:{launcher})(?: +--\S+)* +{script}\.py([^\n`|#&\"]*)", text)
+    ]
 
 
 def shrink(flags, data):
