@@ -44,8 +44,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence, PngImagePl
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms import v2
-from torchvision.transforms.functional import normalize, resize, to_pil_image
+from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms.functional import crop, normalize, resize, to_pil_image
 
 import common
 from common import RANK, WORLD, UserError
@@ -121,7 +121,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=common.WORKERS, help="loader processes of each rank")
+    add("--workers", type=few, default=common.WORKERS, help="loader processes a rank; a CPU needs none for small data")
     add("--log-every", type=whole, default=50, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, help="in steps; 0: only at the end (default: 500, or fewer to suit --patience)")
     add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
@@ -268,7 +268,7 @@ def target_momentum(step: int, steps: int, base: float) -> float:
 
 
 def transform(args: Namespace, image: Tensor) -> Tensor:
-    """What the loader does to each (C, H, W) training image, twice. What is done to batches is in `two_views`."""
+    """What the loader does to each (C, H, W) training image, which from a file is uint8. `two_views` has batches."""
     if is_cropped_alone(args):
         return torch.stack([crop_photograph(image, args), crop_photograph(image, args)])
     return image.expand(2, *image.shape)
@@ -288,7 +288,9 @@ def is_cropped_alone(args: Namespace) -> bool:
 def crop_photograph(image: Tensor, args: Namespace) -> Tensor:
     """A random resized crop of a (C, H, W) image of any size, perhaps mirrored."""
     stretch = 1 if args.centre_crop else image.shape[2] / image.shape[1]  # as evaluation sees it
-    image = v2.RandomResizedCrop(image_shape(args)[1:], (args.crop, 1), (stretch * 3 / 4, stretch * 4 / 3))(image)
+    box = RandomResizedCrop.get_params(image, [args.crop, 1], [stretch * 3 / 4, stretch * 4 / 3])
+    part = crop(image[None], *box).contiguous(memory_format=torch.channels_last)  # which is resized twice as fast
+    image = F.interpolate(part, image_shape(args)[1:], mode="bilinear", antialias=True)[0]
     return image.flip(2) if args.flip and torch.rand(()) < 0.5 else image
 
 
@@ -688,7 +690,7 @@ def build_encoder(args: Namespace) -> tuple[nn.Module, int]:
     """The encoder of --model, and the number of features that it gives."""
     if args.model not in [*OWN_MODELS, *torchvision.models.list_models(torchvision.models)]:
         remedy = f"give {', '.join(OWN_MODELS)} or a torchvision classifier such as resnet18"
-        raise UserError(f"there is no --model {args.model}: {remedy}; docs/forks/hub_backbone.patch takes a hub's")
+        raise UserError(f"there is no --model {args.model}: {remedy}; the classifier's fork hub_backbone takes a hub's")
     blank = standardize(torch.zeros(1, *image_shape(args)))
     _, channels, height, width = blank.shape
     if args.model == "small":
@@ -708,10 +710,13 @@ def published_transform(name: str) -> Any:
 
 def standardize(images: Tensor) -> Tensor:
     """ImageNet's channel statistics, which pretrained weights expect. Grey is repeated three times."""
-    statistics = torch.tensor([MEAN, STD] if images.shape[1] in (1, 3) else [[0.45], [0.225]])
-    mean, std = statistics.to(images.device, non_blocking=True)
-    pixels = (images.movedim(1, 3) - mean) / std  # (B, H, W, C)
-    return pixels.contiguous().movedim(3, 1)  # with the channels last in memory
+    if images.shape[1] == 1:
+        images = images.expand(-1, 3, -1, -1)
+    _, channels, _, width = images.shape
+    statistics = torch.tensor([MEAN, STD] if channels == 3 else [[0.45] * channels, [0.225] * channels])
+    mean, std = statistics.repeat(1, width).to(images.device, non_blocking=True)
+    rows = images.movedim(1, 3).flatten(2)  # (B, H, W * C): a CPU is slow to broadcast over a few channels
+    return (rows - mean).div_(std).unflatten(2, (width, channels)).movedim(3, 1)  # with the channels last in memory
 
 
 # ---- Optimisers (--optimizer) ----
@@ -806,7 +811,7 @@ def update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
 def read_pretrained(name: str) -> dict[str, Tensor]:
     """torchvision's default weights for a model, from its cache. The first process of each node downloads them."""
     if name not in torchvision.models.list_models(torchvision.models):
-        remedy = "give one of its classifiers, such as resnet18; docs/forks/hub_backbone.patch takes a hub's"
+        remedy = "give one of its classifiers, such as resnet18; the classifier's fork hub_backbone takes a hub's"
         raise UserError(f"torchvision has no weights for --model {name}: {remedy}")
     url = torchvision.models.get_model_weights(name)["DEFAULT"].url
     file = Path(torch.hub.get_dir(), "checkpoints", os.path.basename(url))
@@ -973,9 +978,11 @@ class Images(Dataset):
         return len(self.keys)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        """A (C, H, W) image, and the number of its class."""
+        """A (C, H, W) image, and the number of its class, or -1 until the classes have numbers."""
         image, label = self.sample(index)
-        return self.transform(image), self.numbers[str(label)] if self.numbers else 0
+        if self.numbers and str(label) not in self.numbers:
+            raise UserError(f"the Dataset gave the label {label}, which its first reading lacked: draw fewer at random")
+        return self.transform(image), self.numbers[str(label)] if self.numbers else -1
 
     def sample(self, index: int) -> tuple[Tensor, Any]:
         channels, height, width = image_shape(self.args)
@@ -1072,6 +1079,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     """Read a Dataset of yours once, for its labels and its copies. Its first image sets the shape."""
     if isinstance(dataset, Images):
         return dataset
+    common.refuse_idle(args, "centre_crop pixel_range check_data", "on a Dataset of your own")
 
     def describe(index: int) -> tuple[int, Any]:
         image, label = image_and_label(dataset[index])
@@ -1603,8 +1611,8 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
 
 def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
-    if dataset.small:  # and so decoded already, which leaves little for workers to do
-        workers = min(workers, 2 if device.type == "cuda" else 0)
+    if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
+        workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
         pixels = torch.as_tensor(stacked)
         if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed

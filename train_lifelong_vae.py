@@ -102,7 +102,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--download", action="store_true", help="fetch a named set that is missing")
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--workers", type=few, default=common.WORKERS, help="loader processes of each rank")
+    add("--workers", type=few, default=common.WORKERS, help="loader processes a rank; a CPU needs none for small data")
     add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
     add("--eval-every", type=whole, default=1000, help="steps between evaluations, besides those that end a task")
     add("--save-every", type=whole, default=1000, help="steps between saves, besides those at evaluations and stops")
@@ -774,9 +774,11 @@ class Images(Dataset):
         return len(self.keys)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        """A (C, H, W) image, and the number of its class."""
+        """A (C, H, W) image, and the number of its class, or -1 until the classes have numbers."""
         image, label = self.sample(index)
-        return self.transform(image), self.numbers[str(label)] if self.numbers else 0
+        if self.numbers and str(label) not in self.numbers:
+            raise UserError(f"the Dataset gave the label {label}, which its first reading lacked: draw fewer at random")
+        return self.transform(image), self.numbers[str(label)] if self.numbers else -1
 
     def sample(self, index: int) -> tuple[Tensor, Any]:
         channels, height, width = image_shape(self.args)
@@ -873,6 +875,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     """Read a Dataset of yours once, for its labels and its copies. Its first image sets the shape."""
     if isinstance(dataset, Images):
         return dataset
+    common.refuse_idle(args, "centre_crop pixel_range check_data", "on a Dataset of your own")
 
     def describe(index: int) -> tuple[int, Any]:
         image, label = image_and_label(dataset[index])
@@ -1404,8 +1407,8 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
 
 def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
-    if dataset.small:  # and so decoded already, which leaves little for workers to do
-        workers = min(workers, 2 if device.type == "cuda" else 0)
+    if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
+        workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
         pixels = torch.as_tensor(stacked)
         if device.type == "cuda":  # not by the loader's thread, which would wait for ever on a worker that was killed
