@@ -185,10 +185,10 @@ def test_simclr_has_one_ranks_loss_and_gradient_on_two(fork, shapes, tmp_path):
 def test_the_conditional_likelihood_is_an_integral_over_the_prior(fork):
     module = fork("conditional_vae")
     torch.manual_seed(0)
-    model = module.VAE((1, 2, 2), 2, 0, 1, "bernoulli", False, classes=3).requires_grad_(False)
+    model = module.VAE((1, 2, 2), 2, 0, 1, "bernoulli", False).requires_grad_(False)
     model.dense[0].weight *= 80  # so that the latent matters
     centres = torch.tensor([[-0.8], [0.0], [0.8]])
-    model.centres.weight[:] = centres
+    model.centres = torch.nn.Embedding.from_pretrained(centres)
     images = torch.tensor([0.0, 1, 1, 1]).view(1, 1, 2, 2).expand(3, -1, -1, -1)
     labels = torch.tensor([2, 0, 1])
 
@@ -226,8 +226,10 @@ def test_samples_have_the_class_asked_for(fork, tmp_path):
         succeed(script, f"{trained} {use} --to {number}", tmp_path)
         assert np.abs(pictures(tmp_path / str(number)).mean((1, 2)) - expected).max() < 25
     succeed(script, f"{trained} --embed bare.npz", tmp_path)
+    (scored,) = succeed(script, f"{trained} --eval", tmp_path).json_lines()
+    assert scored["kl"] == pytest.approx(rows(tmp_path / "run", "val")[-1]["kl"])  # from each image's own centre
     refuse(script, f"{trained} --sample 1 --class 3", tmp_path, "--class", "10, 2, 7")
-    refuse(script, f"{trained} --sample 1 --fitted --class 2", tmp_path, "--class is only for")
+    refuse(script, f"{trained} --sample 1 --fitted --class 2", tmp_path, "--class has no effect", "fitted")
     refuse(script, "--class 2", tmp_path, "--class has no effect")
     refuse(script, "--data bare.npz", tmp_path, "no class")
 
