@@ -27,6 +27,8 @@ FLAGS = {
     "fsq": "--width 8 --depth 2 --levels 4 3",
     "hub_backbone": "--model {backbone} --pretrained --fine-tune",
     "multi_label": "--width 4 --data {inputs}/images --labels {inputs}/tags.csv --mixup 0.2 --balance",
+    "own_dataset": "--width 4 --data glyphs",  # the default, since it refuses any other
+    "own_transforms": "--width 4 --mixup 0.2",
     "paper_network": "--width 4 --depth 1 --image-size 4",
     "perceptual": "--width 8 --depth 2 --codes 16 --resnet {resnet}",
     "randaugment": "--width 4",
@@ -34,6 +36,11 @@ FLAGS = {
     "simclr": "--width 4 --hidden 16 --projection 8",
     "wandb": "--width 4",
 }
+MOST_LINES = 40  # that a patch adds and removes, but for these
+LONGER = {"hub_backbone": 42, "conditional_vae": 47, "simclr": 52, "multi_label": 64, "regression": 69}
+LONGER |= {"paper_network": 78}  # nearly all of which is the network itself
+MOST_PLACES = {"own_dataset": 1, "own_transforms": 3}
+NEW_HEAD = "--init encoder.pt --freeze --fine-tune --lr 0 --steps 12"  # fitted to stored features, and not trained
 SIGNAL_AT_STEP_3 = """
 import os, signal, common
 begin_step = common.RunFolder.begin_step
@@ -107,6 +114,19 @@ def save_backbone(folder, kind, **sizes):
     return model.eval(), processor
 
 
+def save_without_head(folder):
+    """The encoder of the folder's run, for NEW_HEAD."""
+    saved = checkpoint(folder / "run")
+    saved["model"] = {name: value for name, value in saved["model"].items() if name.startswith("encoder.")}
+    torch.save(saved, folder / "encoder.pt")
+
+
+def shown_inputs(out):
+    """The 16 x 16 images of rank 0's first step, each with two sides of its frame."""
+    grid = np.asarray(Image.open(out / "inputs.png"))
+    return grid[2:, 2:].reshape(-1, 18, 8, 18, 3).swapaxes(1, 2).reshape(-1, 18, 18, 3)
+
+
 VIT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 VIT |= {"image_size": 16, "patch_size": 8}
 
@@ -125,7 +145,10 @@ def test_a_patch_is_fresh_tidy_and_short(name):
         result = refresh_forks.run(sys.executable, "-m", "ruff", *check, "--stdin-filename=train_fork.py", stdin=fork)
         assert result.returncode == 0, result.stdout + result.stderr
     diff = text.removeprefix(head).splitlines()[2:]
-    assert sum(line[0] in "+-" for line in diff) <= 80
+    assert sum(line[0] in "+-" for line in diff) <= LONGER.get(name, MOST_LINES)
+    if name in MOST_PLACES:
+        assert sum(line.startswith("@@") for line in diff) <= MOST_PLACES[name]
+    assert not any(re.search(r"help=.*\bNone\b", line) for line in diff if line[0] == "+")
     assert f"patch -o train_{name}.py {parent} docs/forks/{name}.patch" in head
     assert f"(forks/{name}.patch)" in (ROOT / "docs" / "forking.md").read_text()
 
@@ -199,6 +222,57 @@ def test_a_patch_follows_its_script_until_they_conflict(tmp_path, monkeypatch, c
 
 
 @pytest.mark.slow
+def test_an_own_dataset_is_learnt_scored_and_shown(tmp_path):
+    script = make("own_dataset", tmp_path)
+    bands = imported(script).Bands(5, seed=0)
+    readings = torch.stack([bands[0][0] for _ in range(4)])
+    assert readings.shape[1] == 5 and readings.is_floating_point() and len(readings.unique(dim=0)) > 1
+
+    succeed(script, "--width 8 --batch-size 16 --steps 60 --precision fp32 --out run", tmp_path)
+    (tested,) = rows(tmp_path / "run", "test")
+    assert tested["top1"] > 0.95 and tested["count"] == 100
+    (scored,) = succeed(script, "--checkpoint run/last.pt --eval --to review", tmp_path, processes=2).json_lines()
+    assert scored == pytest.approx(tested)
+    assert shown_inputs(tmp_path / "run").std() > 20
+    for folder in ("run", "review"):
+        assert {"mistakes.png", "confusions.png"} <= {file.name for file in (tmp_path / folder).iterdir()}
+    refuse(script, "--data photos", tmp_path, "--data has no effect")
+
+
+NOTE_WORKERS = """
+import pathlib, torch, torchvision.transforms.v2 as v2
+forward = v2.Compose.forward
+def note(pipeline, image):
+    pathlib.Path("in_worker" if torch.utils.data.get_worker_info() else "in_rank").touch()
+    return forward(pipeline, image)
+v2.Compose.forward = note
+"""
+
+
+@pytest.mark.slow
+def test_own_transforms_give_inputs_that_depend_on_neither_workers_nor_ranks(shapes, tmp_path):
+    script = make("own_transforms", tmp_path)
+    flags = f"--data {shapes} --width 8 --batch-size 16 --precision fp32"
+    succeed(script, f"{flags} --steps 40 --workers 2 --out workers", tmp_path, prelude=NOTE_WORKERS)
+    assert [file.name for file in tmp_path.glob("in_*")] == ["in_worker"]
+    assert rows(tmp_path / "workers", "test")[0]["top1"] == 1
+    succeed(script, f"{flags} --steps 40 --workers 0 --out one", tmp_path)
+    assert_same_weights(tmp_path / "one", tmp_path / "workers")  # so the inputs of every step were the same
+    succeed(script, f"{flags} --steps 1 --workers 1 --out two", tmp_path, processes=2)
+    succeed("train_classifier.py", f"{flags} --steps 1 --out plain", tmp_path)
+    one, two, plain = (shown_inputs(tmp_path / out) for out in ("one", "two", "plain"))
+    assert np.array_equal(one[::2], two)  # rank 0's
+    assert (one != plain).any((1, 2, 3)).all()
+
+
+@pytest.mark.parametrize("flag", ["--crop=0.5", "--shift=2", "--flip", "--no-flip", "--erase=0.5"])
+def test_own_transforms_refuse_the_flags_that_they_replace(flag, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        imported(make("own_transforms", tmp_path)).parse_args([flag])
+    assert f"unrecognized arguments: {flag}" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dinov2", "vit", "resnet", "clip"])
 def test_a_hub_backbone_gives_the_features_of_its_own_pipeline(kind, tmp_path):
     sizes = {
@@ -251,6 +325,10 @@ def test_multi_label_learns_and_scores_as_scikit_learn_does(inputs, tmp_path):
     predicted = succeed(script, f"--checkpoint run/best.pt --predict {inputs}/images", tmp_path).json_lines()
     assert {row["file"]: {guess["label"] for guess in row["labels"]} for row in predicted} == tags
 
+    save_without_head(tmp_path)
+    succeed(script, f"{flags} {NEW_HEAD} --out fitted", tmp_path)
+    assert rows(tmp_path / "fitted", "val")[0]["map"] > 0.95
+
 
 @pytest.mark.slow
 def test_regression_beats_the_mean_in_the_labels_units(inputs, tmp_path):
@@ -270,6 +348,10 @@ def test_regression_beats_the_mean_in_the_labels_units(inputs, tmp_path):
     assert metrics["mae"] < metrics["baseline_mae"] / 3
     refuse(script, f"{flags} --labels {inputs}/files.csv", tmp_path, "is not a number")
 
+    save_without_head(tmp_path)
+    succeed(script, f"{flags} --labels {inputs}/numbers.csv {NEW_HEAD} --out fitted", tmp_path)
+    assert rows(tmp_path / "fitted", "val")[0]["mae"] < metrics["baseline_mae"] / 3
+
 
 @pytest.mark.slow
 def test_randaugment_learns_from_images_that_do_not_depend_on_the_ranks(shapes, tmp_path):
@@ -279,12 +361,10 @@ def test_randaugment_learns_from_images_that_do_not_depend_on_the_ranks(shapes, 
     succeed(script, f"{flags} --steps 1 --out two", tmp_path, processes=2)
     succeed(script, f"{flags} --steps 1 --out plain --operations 0", tmp_path)
     assert rows(tmp_path / "one", "test")[0]["top1"] == 1
-    one, two, plain = (np.asarray(Image.open(tmp_path / out / "inputs.png")) for out in ("one", "two", "plain"))
-    one, two, plain = (
-        grid[2:, 2:].reshape(-1, 18, 8, 18, 3).swapaxes(1, 2).reshape(-1, 18, 18, 3) for grid in (one, two, plain)
-    )
+    one, two, plain = (shown_inputs(tmp_path / out) for out in ("one", "two", "plain"))
     assert np.array_equal(one[::2], two)  # rank 0's
     assert (one != plain).any((1, 2, 3)).mean() > 0.7
+    refuse(script, f"{flags} --operations 0 --magnitude 5", tmp_path, "--magnitude has no effect")
 
 
 @pytest.mark.slow
