@@ -14,6 +14,7 @@ import mmap
 import multiprocessing
 import operator
 import os
+import pickle
 import random
 import re
 import resource
@@ -231,16 +232,17 @@ def hash32(*keys: object) -> int:
 
 def seed_step(*keys: object) -> None:
     """Seed from, say, (seed, step): every rank then draws alike, and a resume needs no generator state."""
-    seed_sample(hash32(*keys))
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(hash32(*keys))
-
-
-def seed_sample(seed: int) -> None:
-    """Seed the CPU's generators, from any of which a Dataset may draw."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
+    seed = hash32(*keys)
     random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def generator_states() -> bytes:
+    """They change with any draw on the CPU."""
+    return pickle.dumps([torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()])
 
 
 def generator(*keys: object) -> torch.Generator:

@@ -73,16 +73,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.add_argument_group("the experiment (names the run folder; cannot change within a run)").add_argument
     add("--data", type=data_source, default="glyphs", help="a folder, a list, a .rec, a .npz, glyphs or a named set")
-    add(
-        "--val-fraction",
-        type=share,
-        help="share of people held out if there is no val (default: 0.1, or 0 with --pairs)",
-    )
-    add(
-        "--image-size",
-        type=size,
-        help=f"(default: {PHOTO_SIZE} for the small model, else 112; small data keeps its own)",
-    )
+    add("--val-fraction", type=share, help="of people held out if there is no val (default: 0.1; 0 with --pairs)")
+    add("--image-size", type=size, help=f"(default: {PHOTO_SIZE} for the small model, else 112, or small data's)")
     add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
@@ -112,7 +104,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--pairs", type=Path, nargs="+", metavar="FILE", help="lists or .bin files to validate on (default: val)")
     add("--steps", type=count, help=f"length in updates (default: {STEPS}, within 1 to {EPOCHS} epochs)")
     add("--epochs", type=count, help="length in passes over the data, in place of --steps")
-    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<the experiment's other settings>)")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<flags that define the experiment>)")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
     add("--check-data", action="store_true", help="first read all of large data, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
@@ -1539,9 +1531,10 @@ class Images(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         """A (C, H, W) image, and the number of its class, or -1 until the classes have numbers."""
         image, label = self.sample(index)
-        if self.numbers and str(label) not in self.numbers:
+        number = self.numbers.get(str(label)) if self.numbers else -1
+        if number is None:
             raise UserError(f"the Dataset gave the label {label}, which its first reading lacked: draw fewer at random")
-        return self.transform(image), self.numbers[str(label)] if self.numbers else -1
+        return self.transform(image), number
 
     def sample(self, index: int) -> tuple[Tensor, Any]:
         channels, height, width = image_shape(self.args)
@@ -2131,16 +2124,26 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
+    draws: bool = False
 
-    def __getitem__(self, job: tuple[int, int]) -> tuple:
-        index, seed = job
-        common.seed_sample(seed)
+    def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
+        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+            before = common.generator_states()
+            samples = [self.read(index) for index, _ in jobs]
+            self.draws = common.generator_states() != before
+            if not self.draws:
+                return samples
+        return [self[job] for job in jobs]
+
+    def __getitem__(self, job: tuple) -> tuple:
+        index, keys = job
+        common.seed_step(*keys)
         return self.read(index)
 
 
-def seeded(indices: Tensor, *keys: object) -> list[tuple[int, int]]:
-    """A batch's jobs: each index, with a seed that depends on it and the keys alone."""
-    return [(index, common.hash32(*keys, index)) for index in indices.tolist()]
+def seeded(indices: Tensor, *keys: object) -> list[tuple]:
+    """A batch's jobs: each index, with the keys of its seed."""
+    return [(index, (*keys, index)) for index in indices.tolist()]
 
 
 def collate(samples: list[tuple]) -> tuple:
@@ -2184,7 +2187,7 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
 
 
 def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
-    """The images of one batch. Like any loading, it leaves the generators to be seeded anew."""
+    """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
     images, _ = next(load(dataset, [seeded(indices)], 0, device))
     return images
 

@@ -86,9 +86,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--reweight", action=BooleanOptionalAction, help="favour fuller masks (default: for marginal ones)")
     add("--order", choices=["spaced", "natural", "random"], help="(default: spaced, or random with --mask uniform)")
     add("--levels", type=number(int, 2, 2**16), help="values of a variable (default: 256, or the size of the codebook)")
-    add(
-        "--head", choices=["logistic", "softmax"], help="(default: a mixture of logistics for pixels of over 32 levels)"
-    )
+    add("--head", choices=["logistic", "softmax"], help="(default: logistic for pixels of over 32 levels)")
     add("--targets", type=count, help="hidden variables of an image that the loss is estimated from (default: all)")
     add("--flips", choices=["none", "mirror", "all"], default="none", help="all: also upside down and quarter turns")
     add("--network", choices=["unet", "local"], default="unet", help="local learns pixels fastest")
@@ -100,7 +98,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.add_argument_group("how it runs").add_argument
     add("--steps", type=count, help=f"length in updates (default: {STEPS}, within 1 to {EPOCHS} epochs)")
     add("--epochs", type=count, help="length in passes over the data, in place of --steps")
-    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<the experiment's other settings>)")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<flags that define the experiment>)")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
     add("--check-data", action="store_true", help="first read all of large data, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
@@ -669,7 +667,7 @@ def train(args: Namespace, device: torch.device) -> None:
 
     if "test" in data:
         run.log_row("test", evaluate(model, data["test"], args, args.queries))
-    decode = "--temperature 0.9 && python train_vqvae.py --checkpoint VQVAE.pt --decode samples.npz"
+    decode = "--temperature 0.8 && python train_vqvae.py --checkpoint VQVAE.pt --decode samples.npz"
     run.finish("--sample 16 " + (decode if args.codes else "--per-pass 8"))  # saves last.pt as finished
 
 
@@ -1068,9 +1066,10 @@ class Images(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         """A (C, H, W) image, and the number of its class, or -1 until the classes have numbers."""
         image, label = self.sample(index)
-        if self.numbers and str(label) not in self.numbers:
+        number = self.numbers.get(str(label)) if self.numbers else -1
+        if number is None:
             raise UserError(f"the Dataset gave the label {label}, which its first reading lacked: draw fewer at random")
-        return self.transform(image), self.numbers[str(label)] if self.numbers else -1
+        return self.transform(image), number
 
     def sample(self, index: int) -> tuple[Tensor, Any]:
         channels, height, width = image_shape(self.args)
@@ -1660,16 +1659,26 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
+    draws: bool = False
 
-    def __getitem__(self, job: tuple[int, int]) -> tuple:
-        index, seed = job
-        common.seed_sample(seed)
+    def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
+        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+            before = common.generator_states()
+            samples = [self.read(index) for index, _ in jobs]
+            self.draws = common.generator_states() != before
+            if not self.draws:
+                return samples
+        return [self[job] for job in jobs]
+
+    def __getitem__(self, job: tuple) -> tuple:
+        index, keys = job
+        common.seed_step(*keys)
         return self.read(index)
 
 
-def seeded(indices: Tensor, *keys: object) -> list[tuple[int, int]]:
-    """A batch's jobs: each index, with a seed that depends on it and the keys alone."""
-    return [(index, common.hash32(*keys, index)) for index in indices.tolist()]
+def seeded(indices: Tensor, *keys: object) -> list[tuple]:
+    """A batch's jobs: each index, with the keys of its seed."""
+    return [(index, (*keys, index)) for index in indices.tolist()]
 
 
 def collate(samples: list[tuple]) -> tuple:
@@ -1713,7 +1722,7 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
 
 
 def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
-    """The images of one batch. Like any loading, it leaves the generators to be seeded anew."""
+    """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
     images, _ = next(load(dataset, [seeded(indices)], 0, device))
     return images
 

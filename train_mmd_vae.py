@@ -99,7 +99,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.add_argument_group("how it runs").add_argument
     add("--steps", type=count, help=f"length in updates (default: {STEPS}, within 1 to {EPOCHS} epochs)")
     add("--epochs", type=count, help="length in passes over the data, in place of --steps")
-    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<the experiment's other settings>)")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<flags that define the experiment>)")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
     add("--check-data", action="store_true", help="first read all of large data, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
@@ -896,9 +896,10 @@ class Images(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         """A (C, H, W) image, and the number of its class, or -1 until the classes have numbers."""
         image, label = self.sample(index)
-        if self.numbers and str(label) not in self.numbers:
+        number = self.numbers.get(str(label)) if self.numbers else -1
+        if number is None:
             raise UserError(f"the Dataset gave the label {label}, which its first reading lacked: draw fewer at random")
-        return self.transform(image), self.numbers[str(label)] if self.numbers else -1
+        return self.transform(image), number
 
     def sample(self, index: int) -> tuple[Tensor, Any]:
         channels, height, width = image_shape(self.args)
@@ -1488,16 +1489,26 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
+    draws: bool = False
 
-    def __getitem__(self, job: tuple[int, int]) -> tuple:
-        index, seed = job
-        common.seed_sample(seed)
+    def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
+        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+            before = common.generator_states()
+            samples = [self.read(index) for index, _ in jobs]
+            self.draws = common.generator_states() != before
+            if not self.draws:
+                return samples
+        return [self[job] for job in jobs]
+
+    def __getitem__(self, job: tuple) -> tuple:
+        index, keys = job
+        common.seed_step(*keys)
         return self.read(index)
 
 
-def seeded(indices: Tensor, *keys: object) -> list[tuple[int, int]]:
-    """A batch's jobs: each index, with a seed that depends on it and the keys alone."""
-    return [(index, common.hash32(*keys, index)) for index in indices.tolist()]
+def seeded(indices: Tensor, *keys: object) -> list[tuple]:
+    """A batch's jobs: each index, with the keys of its seed."""
+    return [(index, (*keys, index)) for index in indices.tolist()]
 
 
 def collate(samples: list[tuple]) -> tuple:
@@ -1541,7 +1552,7 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
 
 
 def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
-    """The images of one batch. Like any loading, it leaves the generators to be seeded anew."""
+    """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
     images, _ = next(load(dataset, [seeded(indices)], 0, device))
     return images
 

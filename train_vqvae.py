@@ -80,9 +80,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--data", type=data_source, default="glyphs", help=f"glyphs, {', '.join(NAMED_SETS)}, a folder, .npz or .npy")
     add("--val-fraction", type=number(float, 0, 1), default=0.1, help="share of train held out if there is no val")
     add("--image-size", type=size, help=f"(default: the data's own if uniform and at most 128, else {PHOTO_SIZE})")
-    add(
-        "--patch", type=number(int, 0, 2**16), help="side of unscaled patches, or 0 (default: 32 for --noise on photos)"
-    )
+    add("--patch", type=number(int, 0, 2**16), help="side of patches, or 0 (default: 32 for --noise on photos)")
     add("--patches-per-image", type=size, help="cut each time that one is decoded (default: by its size, at least 8)")
     add("--centre-crop", action="store_true", help="cut an image of another shape to fit, rather than stretch it")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image files with over 8 bits")
@@ -96,11 +94,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--init", metavar="FILE", help="start a new run from these weights")
     add("--width", type=size, default=64, help="channels of the encoder and the decoder")
     add("--depth", type=few, default=2, help="residual blocks in the decoder; the encoder has half as many")
-    add(
-        "--downsample",
-        type=size,
-        help="side of the square that a code stands for (default: 4, or 2 to denoise patches)",
-    )
+    add("--downsample", type=size, help="side of a code's square of pixels (default: 4; 2 to denoise patches)")
     add("--codes", type=number(int, 2, 2**24), default=512, help="size of the codebook")
     add("--code-width", type=size, default=8, help="dimensions of a code")
     add("--codebook", choices=["ema", "gradient"], default="ema", help="how the codebook learns")
@@ -116,7 +110,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.add_argument_group("how it runs").add_argument
     add("--steps", type=count, help=f"length in updates (default: {STEPS}, within 1 to {EPOCHS} epochs)")
     add("--epochs", type=count, help="length in passes over the data, in place of --steps")
-    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<the experiment's other settings>)")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<script>-<flags that define the experiment>)")
     add("--fresh", action="store_true", help="move the run that is in the folder aside, and start anew")
     add("--check-data", action="store_true", help="first read all of large data, and name every bad image")
     add("--data-dir", type=Path, default="data", metavar="DIR", help="where named sets lie")
@@ -843,7 +837,7 @@ def patch_batches(samples: Samples, steps: range, args: Namespace, device: torch
             turn, age = divmod(step - 1 + row * count // args.batch_size, count)
             if age == 0 or step == steps.start:
                 indices = common.batch_indices(len(samples), args.batch_size, args.seed, turn + 1)
-                jobs[row] = [(int(indices[own_row]), common.hash32(args.seed, "patches", turn, row))]
+                jobs[row] = [(int(indices[own_row]), (args.seed, "patches", turn, row))]
         return jobs
 
     loaded = load(samples, (job for step in steps for job in new_images(step).values()), args.workers, device)
@@ -1068,9 +1062,10 @@ class Images(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         """A (C, H, W) image, and the number of its class, or -1 until the classes have numbers."""
         image, label = self.sample(index)
-        if self.numbers and str(label) not in self.numbers:
+        number = self.numbers.get(str(label)) if self.numbers else -1
+        if number is None:
             raise UserError(f"the Dataset gave the label {label}, which its first reading lacked: draw fewer at random")
-        return self.transform(image), self.numbers[str(label)] if self.numbers else -1
+        return self.transform(image), number
 
     def sample(self, index: int) -> tuple[Tensor, Any]:
         channels, height, width = image_shape(self.args)
@@ -1660,16 +1655,26 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
+    draws: bool = False
 
-    def __getitem__(self, job: tuple[int, int]) -> tuple:
-        index, seed = job
-        common.seed_sample(seed)
+    def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
+        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+            before = common.generator_states()
+            samples = [self.read(index) for index, _ in jobs]
+            self.draws = common.generator_states() != before
+            if not self.draws:
+                return samples
+        return [self[job] for job in jobs]
+
+    def __getitem__(self, job: tuple) -> tuple:
+        index, keys = job
+        common.seed_step(*keys)
         return self.read(index)
 
 
-def seeded(indices: Tensor, *keys: object) -> list[tuple[int, int]]:
-    """A batch's jobs: each index, with a seed that depends on it and the keys alone."""
-    return [(index, common.hash32(*keys, index)) for index in indices.tolist()]
+def seeded(indices: Tensor, *keys: object) -> list[tuple]:
+    """A batch's jobs: each index, with the keys of its seed."""
+    return [(index, (*keys, index)) for index in indices.tolist()]
 
 
 def collate(samples: list[tuple]) -> tuple:
@@ -1713,7 +1718,7 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
 
 
 def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
-    """The images of one batch. Like any loading, it leaves the generators to be seeded anew."""
+    """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
     images, _ = next(load(dataset, [seeded(indices)], 0, device))
     return images
 
