@@ -55,7 +55,7 @@ def shrunk(flags):
     if "--checkpoint" in flags:
         return flags
     flags = re.sub(r"--data \S*mnist --download", "--data photos", flags)
-    return re.sub(r"--steps \d+", "", flags) + " --batch-size 4 --steps " + ("3" if "lifelong" in flags else "2")
+    return re.sub(r"--(steps|epochs) \d+", "", flags) + " --batch-size 4 --steps " + ("3" if "lifelong" in flags else "2")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)

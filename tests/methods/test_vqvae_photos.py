@@ -68,7 +68,8 @@ def test_an_image_is_decoded_once_for_many_steps_and_any_start_gives_the_same_ba
     for batch, _ in vq.patch_batches(patches, range(1, 25), args, CPU):
         batches.append(vq.split_samples(batch)[0])
         totals.append(len(reads) // 2)
-    assert totals == [4 + step // 2 for step in range(24)]  # after the first batch, one pair in every second step
+    # The first batch, whose first sample shows that it draws and is read again; then one pair in every second step.
+    assert totals == [5 + step // 2 for step in range(24)]
     corners = (255 * torch.cat(batches)[:, :, 0, 0]).round()
     assert len(corners.unique(dim=0)) == 24 * 4 and len(corners[:, 2].unique()) == 12
     later = [vq.split_samples(batch)[0] for batch, _ in vq.patch_batches(patches, range(12, 25), args, CPU)]

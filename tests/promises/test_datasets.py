@@ -38,7 +38,9 @@ def with_dataset(body):
 
 @vqvae_first
 def test_five_random_float_channels_train_resume_and_are_scored(case, tmp_path):
-    body = OWN.replace("(24, 0)", "(24, 4)") if case.script in COUNTS else OWN  # faces are scored on other people
+    body = OWN
+    if case.script in COUNTS:  # faces are scored on other people, so an image must keep its person
+        body = OWN.replace("(24, 0)", "(24, 4)").replace("(index + random.randrange(2))", "index")
     script = fork(case, tmp_path, edit=with_dataset(body))
     flags = f"{TINY[case.script]} --batch-size 10 --precision fp32 --steps 6 --log-every 1 --val-fraction 0.3"
     job = succeed(script, f"{flags} --workers 0 --out whole", tmp_path, processes=2)
