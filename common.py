@@ -67,7 +67,9 @@ REMEDIES = {  # for torch's errors, by a pattern in their text
     "connectFullMesh|Connection refused": "the nodes cannot reach each other; set GLOO_SOCKET_IFNAME",
 }
 # What this process must remember between calls.
-_own = Namespace(signal=0, in_step=False, launcher=0, patient_group=None, awaited_workers=[], last_said=0)
+_own = Namespace(
+    signal=0, in_step=False, loading=False, launcher=0, patient_group=None, awaited_workers=[], last_said=0
+)
 
 
 class UserError(Exception):
@@ -144,8 +146,9 @@ def _join_group() -> torch.device:
 
 
 def _on_signal(number: int, _frame: object) -> None:
+    is_stuck = _own.loading and _own.signal == number == signal.SIGINT  # a second Ctrl-C, and still no batch
     _own.signal = number
-    if not _own.in_step:
+    if is_stuck or not _own.in_step:
         sys.exit(128 + number)
 
 
@@ -663,7 +666,8 @@ def settle(
     if use and not (args.checkpoint or (use == "eval" and saved)):
         raise UserError("this needs a trained model: give --checkpoint")
     given = _given_flags(parser, args, saved)
-    read = list(itertools.takewhile("eval".__ne__, vars(args)))  # the flags of the uses come last, from --eval on
+    names = list(vars(args))
+    read = names[: names.index("eval")]  # the flags of the uses come last, from --eval on
     if use:
         read = [use, "checkpoint", "out", "workers", "precision", *uses[use].split()]
     idle = [flag for name, flag in given.items() if name not in read]
@@ -714,8 +718,8 @@ class RunFolder:
             "stale": 0,  # evaluations since the best one
             "log_bytes": 0,
         }
-        self.judged = torch.cat([ids["train"][:0], *(ids[split] for split in ids.keys() - {"train", "test"})])
-        self.state["trained"] = ids["train"][~torch.isin(ids["train"], self.judged)]
+        self.val_ids = torch.cat([ids["train"][:0], *(ids[split] for split in ids.keys() - {"train", "test"})])
+        self.state["trained"] = ids["train"][~torch.isin(ids["train"], self.val_ids)]
         if args.init and os.path.isfile(args.init):
             self.state["init"] = zlib.crc32(Path(args.init).read_bytes())
 
@@ -825,7 +829,7 @@ class RunFolder:
 
     def _meet_new_data(self, state: dict[str, Any]) -> None:
         """Val must still be unseen, and the old best score means nothing."""
-        if torch.isin(self.judged, state["trained"]).any():
+        if torch.isin(self.val_ids, state["trained"]).any():
             raise UserError("the data changed, and val now holds images that were trained on: undo it, or add --fresh")
         state["trained"] = torch.cat([state["trained"], self.state["trained"]]).unique()
         state.update(best=-math.inf, stale=0)
@@ -884,9 +888,11 @@ class RunFolder:
         """next(batches). If that fails on any rank, as on a bad image, all save the step before this one, and end."""
         failure = None
         try:
+            _own.loading = True
             batch = next(batches)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = error
+        _own.loading = False
         if not _largest(1 if failure else 0):  # the others would go on into the step, and could not save
             return batch
         self.step -= 1

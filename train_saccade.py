@@ -61,7 +61,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = common.new_parser(__doc__)
     number = common.number
     count = number(int, 1)
-    whole = number(int, 0)
+    natural = number(int, 0)
     size = number(int, 1, 2**16)
     few = number(int, 0, 256)
     amount = number(float, 0, 1e9)
@@ -75,10 +75,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--batch-size", type=size, default=64, help="samples per update over all processes")
     add("--lr", type=amount, default=5e-3, help="peak learning rate")
     add("--schedule", choices=["trapezoid", "cosine", "constant"], default="trapezoid", help="of the learning rate")
-    add("--warmup", type=whole, metavar="STEPS", help="over which the rate rises (default: a twentieth of the run)")
+    add("--warmup", type=natural, metavar="STEPS", help="over which the rate rises (default: a twentieth of the run)")
     add("--weight-decay", type=amount, default=0.05, help="of matrices")
     add("--clip", type=amount, default=0.0, help="largest gradient norm; 0 for no clipping")
-    add("--seed", type=whole, default=0, help="of the weights, the order of the data and every random draw")
+    add("--seed", type=natural, default=0, help="of the weights, the order of the data and every random draw")
     add("--init", metavar="FILE", help="start a new run from these weights")
     add("--optimizer", choices=["muon", "adamw"], default="muon", help="with adamw, learning starts much later")
     add("--model", choices=["saccade", "prior", "proxy", "full"], default="saccade", help="prior: crops, no locator")
@@ -103,10 +103,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--precision", choices=["auto", *common.DTYPES], default="auto", help="auto: bf16 where native, else fp32")
     add("--compile", action="store_true", help="use torch.compile")
     add("--workers", type=few, default=common.WORKERS, help="loader processes a rank; a CPU needs none for small data")
-    add("--log-every", type=whole, default=100, help="steps between train rows; 0: only at the end")
-    add("--eval-every", type=whole, default=500, help="steps between evaluations; 0: only at the end")
-    add("--save-every", type=whole, default=500, help="steps between saves, besides those at evaluations and stops")
-    add("--keep-every", type=whole, default=0, help="steps between numbered checkpoints; 0: none")
+    add("--log-every", type=natural, default=100, help="steps between train rows; 0: only at the end")
+    add("--eval-every", type=natural, default=500, help="steps between evaluations; 0: only at the end")
+    add("--save-every", type=natural, default=500, help="steps between saves, besides those at evaluations and stops")
+    add("--keep-every", type=natural, default=0, help="steps between numbered checkpoints; 0: none")
     add("--checkpoint", metavar="FILE", help="take model and settings from here, to use it or to go on training")
 
     uses = parser.add_argument_group("using a trained model")
@@ -547,6 +547,8 @@ def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
     if rows > columns:  # the Gram matrix is smaller the other way round
         return orthogonalize(matrix.T, steps).T
     x = matrix / (matrix.norm() + 1e-7)
+    if x.is_cuda:
+        x = x.bfloat16()  # which is exact enough, and far quicker
     for _ in range(steps):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
         gram = x @ x.T
         polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
@@ -763,7 +765,7 @@ def choose_classes(data: "Splits", args: Namespace) -> None:
 def open_labelled(args: Namespace) -> "Splits":
     """The splits: as items of a window's size where they make scenes, else at --image-size."""
     if not args.scenes:
-        return open_data(build_datasets(args), args)
+        return open_data(open_datasets(args), args)
     side = args.image_size
     unit = 2 * args.shrink
     if side % unit or side <= 2 * args.window:
@@ -771,7 +773,7 @@ def open_labelled(args: Namespace) -> "Splits":
     common.say(f"the images are the items of {side} x {side} scenes; --no-scenes takes them as they are")
     item_args = Namespace(**vars(args))
     item_args.image_size = args.window
-    data = open_data(build_datasets(item_args), item_args)
+    data = open_data(open_datasets(item_args), item_args)
     vars(args).update(vars(item_args), image_size=side)  # with what was found in the data
     return data
 
@@ -812,7 +814,8 @@ def main(argv: list[str] | None = None) -> None:
 # ---- Appendix: opening data ----
 # The experiment ends here, and you can stop reading. What follows is the same in every script. It offers:
 #   find_splits       the Datasets in a named set, a folder or an array file
-#   open_data         such Datasets, or yours, as Images: train, and val and test where there are any
+#   open_datasets     such Datasets, or yours, as Images
+#   open_data         those made ready: train, and val and test where there are any
 #   open_inputs       the Images that a trained model is used on
 #   training_batches  this rank's images and labels at each step, from a DataLoader
 #   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
@@ -826,7 +829,8 @@ IMAGE_FLAGS = "image_size centre_crop pixel_range"  # those that open_inputs rea
 DATA_FLAGS = f"{IMAGE_FLAGS} data data_dir download val_fraction check_data"  # and open_data
 FULL_SIZE = 2**16  # a least_side to which nothing is reduced
 SMALL_BYTES = 2**28  # data up to this size is read before the first step, and recognised by its pixels
-HELD_BYTES = max(common.spare_memory() // 4, SMALL_BYTES)  # a split that fits in this is decoded only once
+HELD_BYTES = max(common.spare_memory() // 4, SMALL_BYTES)  # so much of the decoded images is kept
+KEPT_BYTES = np.frombuffer(mmap.mmap(-1, 8), np.int64)  # so far, by this rank and its workers
 
 
 @dataclass
@@ -843,7 +847,7 @@ class Images(Dataset):
     transform: Callable = torch.as_tensor
     least_side: int = 0  # if set, images keep their own shape, and large ones are reduced to no less than this
     memo: Any = None  # `decode`, with a memory
-    small: bool = False
+    small: bool = False  # whether all were decoded at the start, and so need no workers
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -906,7 +910,7 @@ class Images(Dataset):
     def unscaled(self, least_side: int) -> "Images":
         """The same images with the detail that crops need."""
         images = replace(self, least_side=least_side, small=False)
-        images.memo = remember(images.decode, len(self), 24 * least_side**2)
+        images.memo = remember(images.decode, len(self), 24 * least_side**2)  # RGB, up to 2 x 4 such sides
         return images
 
     def spaced(self, most: int) -> Tensor:
@@ -941,10 +945,23 @@ Splits = dict[str, Images]
 
 
 def image_and_label(sample: Any) -> tuple[Tensor, Any]:
+    """A label that is no single value, such as a row of attributes, counts as none."""
     image, label, *_ = [*sample, ""] if isinstance(sample, tuple | list) else [sample, ""]
     if not isinstance(image, Tensor) or image.ndim != 3:
         raise UserError(f"a Dataset must give a (C, H, W) tensor, or that and a label, and not {image!r:.60}")
-    return image, np.asarray(label if np.ndim(label) == 0 else "")
+    label = np.asarray(label).squeeze()
+    if label.ndim > 1:
+        raise UserError(f"the Dataset's target of shape {label.shape} would go unused: give the image, or add a label")
+    return image, np.asarray("") if label.ndim else label
+
+
+def open_datasets(args: Namespace) -> Splits:
+    """What build_datasets gives, as Images."""
+    common.seed_step("data")  # so that a random_split is the same at every start, and on every rank
+    found = build_datasets(args)
+    if not found or found.keys() - set(SPLITS):
+        raise UserError(f"build_datasets gave the splits {list(found)}: call them train, val and test")
+    return {split: as_images(found[split], args) for split in SPLITS if split in found}
 
 
 def as_images(dataset: Any, args: Namespace) -> Images:
@@ -955,10 +972,15 @@ def as_images(dataset: Any, args: Namespace) -> Images:
 
     def describe(index: int) -> tuple[int, Any]:
         image, label = image_and_label(dataset[index])
+        if image.dtype != torch.uint8 and not (image.is_floating_point() and image.isfinite().all()):
+            raise UserError(f"sample {index} of the Dataset ({image.dtype}) must be uint8, or floats without NaN")
         return int(hashlib.blake2b(image.numpy().tobytes(), digest_size=7).hexdigest(), 16), label
 
     ids, labels = read_all(describe, len(dataset), args)
+    common.seed_step(0)
     first, _ = image_and_label(dataset[0])
+    if len(first) > first.shape[2] == 3:
+        raise UserError(f"the Dataset gives (H, W, C) images, {tuple(first.shape)}: add .permute(2, 0, 1)")
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
@@ -976,7 +998,8 @@ def remember(decode: Callable, count: int, most_bytes: int) -> Callable:
         if is_kept[index]:
             return pickle.loads(slots[index])  # which only the lines below have written
         pixels = decode(index)
-        if pixels.size + 256 <= room:
+        if pixels.size + 256 <= room and KEPT_BYTES[0] < HELD_BYTES:  # a pickle's header has under 256 bytes
+            KEPT_BYTES[0] += pixels.size
             content = np.frombuffer(pickle.dumps(pixels), np.uint8)
             slots[index, : len(content)] = content
             is_kept[index] = True
@@ -1261,7 +1284,8 @@ def hold_out(images: Images, args: Namespace) -> Splits:
         is_val = is_val[leaders]
         classes = first_alike(images.labels)
         if len(set(classes)) < 0.9 * count:  # or the labels are no classes
-            is_val &= ~np.isin(leaders, leaders[~np.isin(classes, classes[~is_val])])
+            untrained = ~np.isin(classes, classes[~is_val])
+            is_val &= ~np.isin(leaders, leaders[untrained])
     if is_val.sum() in (0, count):
         common.remark(f"warning: --val-fraction {args.val_fraction} cannot split {count} images, so there is no val")
         return {"train": images}
@@ -1277,11 +1301,16 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
     if not args.eval:
         args.trained_on = marks
     elif len(splits) == 1 and "trained_on" in args:
-        is_own = set(marks) & set(args.trained_on)  # it may have moved, or changed
+        is_own = set(marks) & set(args.trained_on)  # the same place, or the same contents
         if not is_own or "labels" in args.given:  # another table picks other images
             return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
+    rows = 0 if isinstance(train.source, Path) else len(train)  # files are cut by name, and rows by their number
+    first_fraction, first_rows = vars(args).setdefault("cut", [args.val_fraction, rows])
+    if (args.val_fraction > first_fraction or rows != first_rows) and not (args.eval and "test" in splits):
+        cause = "--val-fraction or the data changed, and val now holds images that were trained on"
+        raise UserError(f"{cause}: undo it, or start anew with --fresh")
     return hold_out(splits.pop("train"), args) | splits
 
 
@@ -1320,7 +1349,7 @@ def prepare(splits: Splits, args: Namespace) -> Splits:
         images.memo = remember(images.decode, len(images), size)
         images.small = total <= min(SMALL_BYTES, HELD_BYTES)
         if images.small or args.check_data:
-            read = functools.partial(inspect, images)
+            read = functools.partial(id_or_error, images)
             if isinstance(images.source, np.ndarray):  # whose rows are read sooner than a loader could pass them on
                 images.ids = np.array([read(index)[0] for index in range(len(images))])
             else:
@@ -1330,20 +1359,22 @@ def prepare(splits: Splits, args: Namespace) -> Splits:
             images.ids = name_and_size(images)
     if problems:
         raise UserError("\n".join(problems))
-    if args.eval and splits.keys() == {"train", "val"} and splits["val"].source is splits["train"].source:
-        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", [])
-        if np.isin(splits["val"].ids, trained).any():  # val was cut again, perhaps otherwise
+    if args.eval and splits.keys() == {"train", "val"}:
+        val = splits["val"]
+        is_cut_again = val.source is splits["train"].source or isinstance(val, OwnImages)  # and perhaps otherwise
+        trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", []) if is_cut_again else []
+        if np.isin(val.ids, trained).any():
             raise UserError("val now holds images that were trained on: undo the change, or give other --data")
     return splits
 
 
-def inspect(images: Images, index: int) -> tuple[int, str]:
+def id_or_error(images: Images, index: int) -> tuple[int, str]:
     """An image's id by its pixels, or else why it cannot be read."""
     try:
         image, _ = images.sample(index)
     except UserError as error:
         return 0, str(error)
-    return zlib.crc32(image.numpy().tobytes()) << 31, ""
+    return zlib.crc32(image.numpy().tobytes()) << 31, ""  # spread over 63 bits, like the other ids
 
 
 def name_and_size(images: Images) -> np.ndarray:
@@ -1363,9 +1394,9 @@ def warn_of_copies(train: Images, images: Images, split: str) -> None:
             return common.remark(f"warning: {split} and train have identical images, {example}, so it scores too well")
 
 
-def open_data(found: dict[str, Any], args: Namespace, photo_size: int = PHOTO_SIZE) -> Splits:
+def open_data(found: Splits, args: Namespace, photo_size: int = PHOTO_SIZE) -> Splits:
     """Hold out val if there is none, set args.channels and args.image_size, and say what was found."""
-    splits = complete_splits({split: as_images(dataset, args) for split, dataset in found.items()}, args)
+    splits = complete_splits(found, args)
     first, *others = splits
     choose_shape(splits[first], args, photo_size)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in splits)

@@ -55,7 +55,7 @@ USES = {
     "lifelong_vae": ["--sample 4 --to samples"],
     "saccade": ["--predict images"],
 }
-# Code that the defaults do not reach. At 128 pixels the glyphs are too large to hold, and stream through workers.
+# Code that the defaults do not reach. At 128 pixels the glyphs are too large to read at the start.
 OPTIONS = {
     "vqvae": [
         "--shard zero --swa 5 --accumulate 2 --noise 0.1 --data glyphs --image-size 128",

@@ -55,7 +55,9 @@ def shrunk(flags):
     if "--checkpoint" in flags:
         return flags
     flags = re.sub(r"--data \S*mnist --download", "--data photos", flags)
-    return re.sub(r"--(steps|epochs) \d+", "", flags) + " --batch-size 4 --steps " + ("3" if "lifelong" in flags else "2")
+    return (
+        re.sub(r"--(steps|epochs) \d+", "", flags) + " --batch-size 4 --steps " + ("3" if "lifelong" in flags else "2")
+    )
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
@@ -88,7 +90,7 @@ def test_another_librarys_dataset_drops_in(snippet, folder):
         re.sub(r"(?s)def build_datasets.*?\n\n\n", lambda _: f"{snippet}\n\n", text, count=1)
     )
     shutil.copy(ROOT / "common.py", folder)
-    flags = "--width 8 --batch-size 10 --steps 40 --val-fraction 0.3 --out run"
+    flags = "--data photos --width 8 --batch-size 10 --steps 40 --val-fraction 0.3 --out run"
     succeed(folder / "mine.py", flags, folder, prelude=OFFLINE)
     assert checkpoint(folder / "run")["args"]["classes"] == [str(number) for number in range(len(CLASSES))]
     assert rows(folder / "run", "val")[-1].items() >= {"top1": 1, "count": 9}.items()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.cases import COUNTS, STOP_AT, TINY, assert_close_rows, fork, streaming_fork, vqvae_first
-from support.launch import assert_same_weights, checkpoint, refuse, rows, succeed
+from support.launch import Job, assert_same_weights, checkpoint, refuse, rows, succeed
 from support.samples import write_image
 
 OWN = """
@@ -63,6 +63,79 @@ def test_a_label_is_the_one_that_came_with_its_image(case, tmp_path):
     refuse(tmp_path / case.script, "--checkpoint run/last.pt --predict run", tmp_path, "5 channels", "load_model")
     pillow = fork(case, tmp_path, edit=with_dataset('    return {"train": torchvision.datasets.FakeData(9)}\n'))
     refuse(pillow, "--out other", tmp_path, "(C, H, W) tensor", "PIL")
+
+
+SPLIT_AT_RANDOM = """
+    everything = torch.utils.data.TensorDataset(torch.rand(80, 1, 8, 8), torch.randint(4, (80, 1)))
+    return dict(zip(["val", "train"], torch.utils.data.random_split(everything, [{}])))
+"""
+
+
+@pytest.mark.parametrize("case", ["train_classifier.py"], indirect=True)
+def test_a_random_split_is_the_same_at_every_start_and_on_every_rank(case, tmp_path):
+    script = fork(case, tmp_path, edit=with_dataset(SPLIT_AT_RANDOM.format("30, 50")))
+    succeed(script, "--width 8 --batch-size 20 --steps 30 --out run", tmp_path, processes=2)
+    row = succeed(script, "--checkpoint run/last.pt --eval", tmp_path).json_lines()[-1]
+    assert_close_rows(row, rows(tmp_path / "run", "val")[-1])
+    script = fork(case, tmp_path, edit=with_dataset(SPLIT_AT_RANDOM.format("40, 40")))
+    refuse(script, "--checkpoint run/last.pt --eval", tmp_path, "trained on")
+
+
+@pytest.mark.parametrize("case", ["train_classifier.py"], indirect=True)
+def test_val_is_not_cut_anew_where_augmentation_hides_which_images_were_trained_on(case, tmp_path):
+    body = OWN.replace(', "test": Bands(24, 0)', "")
+    script = fork(case, tmp_path, edit=with_dataset(body))
+    succeed(script, "--width 8 --batch-size 20 --steps 2 --out run", tmp_path)
+    refuse(script, "--checkpoint run/last.pt --eval --val-fraction 0.5 --image-size 8", tmp_path, "trained on")
+    script = fork(case, tmp_path, edit=with_dataset(body.replace("60", "70")))
+    refuse(script, "--checkpoint run/last.pt --eval", tmp_path, "trained on")
+
+
+@pytest.mark.parametrize("case", ["train_vqvae.py"], indirect=True)
+@pytest.mark.parametrize(
+    ("splits", "cause"),
+    [
+        ('{"train": good, "validation": good}', "validation"),
+        ('{"train": (255 * good).long()}', "int64"),
+        ('{"train": good.index_fill(0, torch.tensor(7), math.nan)}', "sample 7"),
+        ('{"train": good.movedim(1, 3)}', "permute"),
+        ('{"train": torch.utils.data.TensorDataset(good, good)}', "target"),
+    ],
+)
+def test_a_dataset_that_would_be_misread_is_refused(case, splits, cause, tmp_path):
+    body = f"    good = torch.rand(20, 3, 8, 8)\n    return {splits}\n"
+    refuse(fork(case, tmp_path, edit=with_dataset(body)), "--steps 2", tmp_path, cause)
+
+
+STALL = """
+    class Stalling(Dataset):
+        readings = 0
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            import signal, time
+            self.readings += 1
+            if self.readings == 120 and not os.path.exists("run/last.pt"):
+                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(1000)
+            return torch.full((1, 8, 8), index / 20)
+
+    return {"train": Stalling()}
+"""
+
+
+@pytest.mark.parametrize("case", ["train_vqvae.py"], indirect=True)
+def test_a_second_ctrl_c_saves_a_run_whose_loading_hangs(case, tmp_path):
+    script = fork(case, tmp_path, edit=with_dataset(STALL))
+    flags = f"{TINY[case.script]} --batch-size 4 --steps 40 --workers 0 --val-fraction 0"
+    assert Job(script, f"{flags} --out run", tmp_path).wait().codes == [130]
+    assert 0 < checkpoint(tmp_path / "run")["step"] < 40
+    for out in ("run", "whole"):
+        succeed(script, f"{flags} --out {out}", tmp_path)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
 
 COUNT_READS = """
