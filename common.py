@@ -1010,7 +1010,7 @@ def _on_cpu(state: Any) -> Any:
     if isinstance(state, dict):
         state = copy.copy(state)  # which keeps a state dict's metadata
         state.update((name, _on_cpu(value)) for name, value in list(state.items()))
-    return state.cpu() if isinstance(state, Tensor) else state
+    return state.to("cpu") if isinstance(state, Tensor) else state  # with its strides, which a fused optimiser needs
 
 
 def _peak_memory() -> int:
