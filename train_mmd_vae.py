@@ -598,6 +598,7 @@ def schedule(step: int, steps: int, shape: str = "trapezoid", warmup: float | No
 def train(args: Namespace, device: torch.device) -> None:
     data = open_experiment(args)
     variational = is_variational(args)
+    uses_mmd = not math.isclose(args.alpha + args.lam, 1)  # otherwise its weight is zero, and only `evaluate` has it
     live = build_model(args, device)  # the weights that are trained
     model = copy.deepcopy(live) if args.ema else live  # the result: what is evaluated, and saved as `model`
     ddp_model = distribute(live, args)
@@ -638,7 +639,8 @@ def train(args: Namespace, device: torch.device) -> None:
             rec, kl, latents, _ = ddp_model(inputs, noise)
         rec = rec.mean()
         kl = kl.mean()
-        mmd = global_mmd(latents[0], prior, args.kernel, args.biased_mmd)  # further draws of an image would bias it
+        # MMD takes one draw of each image, since further ones would bias it.
+        mmd = global_mmd(latents[0], prior, args.kernel, args.biased_mmd) if uses_mmd else 0.0
         share = len(inputs) / args.batch_size  # this rank's part of the global means; MMD is global already
         loss = WORLD * objective(share * rec, share * kl, mmd, args)  # DDP averages over the ranks
         scaler.scale(loss).backward()
@@ -652,7 +654,9 @@ def train(args: Namespace, device: torch.device) -> None:
         scaler.update()
         if args.ema:  # a short memory at first, or the random start would linger in the average
             update_average(model, live, min(args.ema, step / (step + 9)))
-        run.means.add(len(inputs), grad_norm=grad_norm, loss=objective(rec, kl, mmd, args), rec=rec, mmd=mmd)
+        run.means.add(len(inputs), grad_norm=grad_norm, loss=objective(rec, kl, mmd, args), rec=rec)
+        if uses_mmd:
+            run.means.add(len(inputs), mmd=mmd)
         if variational:
             run.means.add(len(inputs), kl=kl)
 
