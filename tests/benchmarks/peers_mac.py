@@ -5,11 +5,14 @@ logistics, whose head skips the visible pixels.
 """
 
 import math
+from argparse import Namespace
 
 import torch
 import torch.nn.functional as F
 from harness import expert_optimizers, fashion_mnist, shuffled_batches, train_as_expert, train_for
 from torch import nn
+
+import train_mac
 
 
 class Network(nn.Module):
@@ -112,6 +115,31 @@ def spread_shares(count):
     return (torch.randperm(count) + torch.rand(count)) / count
 
 
+class AsConditionals:
+    """The expert's model with the interface through which train_mac.py asks its queries."""
+
+    shape = (1, 28, 28)
+
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, values, visible):
+        shares = (visible.sum(1) + 0.5) / 784  # in training, a share is anywhere between two sizes
+        return self.model(values.view(-1, 28, 28) / 255, visible.view(-1, 28, 28), shares, torch.arange(values.numel()))
+
+    def nats(self, outputs, values):
+        return logistic_nats(outputs, values.flatten() / 255).view_as(values)
+
+
+@torch.no_grad()
+def on_our_queries(model, test, order):
+    """Joint and marginal bits a dimension of (N, 784) pixels, on the queries of train_mac.py's test row."""
+    args = Namespace(order=order, exact=0)
+    batches = torch.arange(len(test)).split(32)
+    bits = [train_mac.query_bits(AsConditionals(model), test[indices].long(), indices, 0, args) for indices in batches]
+    return torch.cat(bits, 1).mean(1).tolist()
+
+
 def expert(folder, seconds):
     images = torch.from_numpy(fashion_mnist(folder, "train")[0]) / 255
     model = SmallUNet().to(memory_format=torch.channels_last)
@@ -121,9 +149,9 @@ def expert(folder, seconds):
 
     optimizers = expert_optimizers(model, lr=0.02, weight_decay=0.01)
     cost = train_as_expert(seconds, optimizers, shuffled_batches(len(images), 16), loss_of, clip=1)
-    test = torch.from_numpy(fashion_mnist(folder, "test")[0]) / 255
-    torch.manual_seed(0)  # all seeds meet the same queries, as ours do
-    batches = zip(test.split(100), spread_shares(len(test)).split(100), strict=True)
-    with torch.no_grad():
-        nats = [expert_nats(model, *batch) for batch in batches]
-    return cost | {"joint_bpd": torch.cat(nats).mean().item() / math.log(2)}
+    test = torch.from_numpy(fashion_mnist(folder, "test")[0]).flatten(1)
+    # Along our chains both sides predict the same pixel from the same pixels, so most of the estimate's error cancels.
+    joint, marginal = on_our_queries(model, test, "spaced")
+    random_joint, random_marginal = on_our_queries(model, test, "random")
+    in_random_order = {"random_joint_bpd": random_joint, "random_marginal_bpd": random_marginal}
+    return cost | {"joint_bpd": joint, "marginal_bpd": marginal} | in_random_order

@@ -47,6 +47,7 @@ class Contest:
 FASHION = "--data fashion-mnist --data-dir {}"
 PLAIN_VAE = " --latent 16 --alpha 0 --lambda 1 --likelihood bernoulli"
 ONE_DRAW = " --importance-samples 1"
+BESIDE = ("marginal_bpd", "random_joint_bpd", "random_marginal_bpd")  # reported where a row has them, but not raced
 CONTESTS = {
     "vqvae": Contest("vqvae", "vector_quantize_pytorch", 300, "psnr", (200, 300, 600, 1000, 1400, 2000), FASHION),
     "vqvae-pythae": Contest("vqvae", "pythae", 300, "psnr", (100, 200, 400, 800), FASHION + " --downsample 8"),
@@ -134,13 +135,21 @@ def our_row(contest, folder, steps, seed, results, trial=None):
     return remembered(results, [contest.script, code, split, *flags], run_ours, contest.script, flags, None, split)
 
 
+def spread(rows, metric):
+    values = [row[metric] for row in rows]
+    return f"{metric} {statistics.mean(values):.4f} ({min(values):.4f} to {max(values):.4f})"
+
+
 def report(name, rows, metric):
     """Print the runs' quality and time, and return their means, the first with the sign that makes higher better."""
     sign, metric = -1 if metric.startswith("-") else 1, metric.lstrip("-")
-    values, seconds = [row[metric] for row in rows], statistics.mean(row["cpu_s"] for row in rows)
-    line = f"{name}: {metric} {statistics.mean(values):.4f} ({min(values):.4f} to {max(values):.4f}) in {seconds:.1f} s"
+    seconds = statistics.mean(row["cpu_s"] for row in rows)
+    line = f"{name}: {spread(rows, metric)} in {seconds:.1f} s"
     print(line, *(f"{row['codes_used']} codes" for row in rows if "codes_used" in row), sep=", ", flush=True)
-    return sign * statistics.mean(values), seconds
+    for other in BESIDE:
+        if other in rows[0]:
+            print("   ", spread(rows, other), flush=True)
+    return sign * statistics.mean(row[metric] for row in rows), seconds
 
 
 def main():
