@@ -126,6 +126,8 @@ def peer_row(contest, folder, seed, results):
 def our_row(contest, folder, steps, seed, results, trial=None):
     """`trial` has flags to try on top of the recipe, which are scored on val."""
     flags = [flag.replace("{}", folder) for flag in contest.flags.split()]
+    if trial is not None and "--pairs" in flags:  # those pairs are the contest's test, so hold out training people
+        flags = ["--data", f"{folder}/train", "--val-fraction=0.15"]
     if contest.peer == "expert":
         flags += shlex.split((HERE / "recipes" / f"{contest.script}.txt").read_text(), comments=True)
         flags += ["--val-fraction=0"] if trial is None else []  # the peers, too, have the whole training set
