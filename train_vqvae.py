@@ -1520,7 +1520,7 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
     rows = 0 if isinstance(train.source, Path) else len(train)  # files are cut by name, and rows by their number
     first_fraction, first_rows = vars(args).setdefault("cut", [args.val_fraction, rows])
     if (args.val_fraction > first_fraction or rows != first_rows) and not (args.eval and "test" in splits):
-        cause = "--val-fraction or the data changed, and val now holds images that were trained on"
+        cause = f"--val-fraction or the data changed, so val of --data {args.data} may hold images that were trained on"
         raise UserError(f"{cause}: undo it, or start anew with --fresh")
     return hold_out(splits.pop("train"), args) | splits
 

@@ -54,7 +54,7 @@ def folder(tmp_path):
 def shrunk(flags):
     if "--checkpoint" in flags:
         return flags
-    flags = re.sub(r"--data \S*mnist --download", "--data photos", flags)
+    flags = re.sub(r"--data \S*mnist --download", "--data photos", flags).replace("imagenet", "photos")
     return (
         re.sub(r"--(steps|epochs) \d+", "", flags) + " --batch-size 4 --steps " + ("3" if "lifelong" in flags else "2")
     )

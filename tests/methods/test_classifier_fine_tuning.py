@@ -152,10 +152,10 @@ def test_fine_tuning_keeps_the_statistics_on_any_number_of_ranks(shapes, tmp_pat
 
 
 COUNT_ENCODED = """
-import torch
+import os, torch
 def note(module, inputs):
     if getattr(module, "in_channels", 0) == 3:
-        print("encoded", len(inputs[0]), flush=True)
+        os.write(1, b"encoded %d\\n" % len(inputs[0]))  # in one piece, since the ranks share the stream
 torch.nn.modules.module.register_module_forward_pre_hook(note)
 """
 
