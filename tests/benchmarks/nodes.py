@@ -79,8 +79,11 @@ def test_train_cut_the_link_and_resume(case, tmp_path):
 def test_a_host_name_on_loopback_gets_its_remedy(case, tmp_path):
     logs = [tmp_path / f"node{node}.log" for node in (0, 1)]
     with launchers(case, tmp_path, loopback=True) as nodes:
-        assert all(node.wait(TIMEOUT) for node in nodes)
-    assert all("GLOO_SOCKET_IFNAME" in log.read_text() for log in logs)
+        deadline = time.monotonic() + TIMEOUT
+        while not any(node.poll() for node in nodes):  # the one that dials fails, while the other waits for its call
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    assert any("GLOO_SOCKET_IFNAME" in log.read_text() for log in logs)
     with launchers(case, tmp_path, loopback=True, environment=os.environ | {"GLOO_SOCKET_IFNAME": "wire"}) as nodes:
         assert [node.wait(TIMEOUT) for node in nodes] == [0, 0]
     assert_same_run(tmp_path / "run", case.unbroken)
