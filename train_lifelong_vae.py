@@ -642,8 +642,7 @@ def number_classes(images: "Images", classes: list[str]) -> Tensor:
     unknown = sorted(set(names) - set(classes))
     if unknown:
         remedy = "remove them, or have them in train and start anew with --fresh"
-        problem = f"--data {images.args.data} has classes that the model lacks ({', '.join(unknown[:9])})"
-        raise UserError(f"{problem}: {remedy}")
+        raise UserError(f"the model lacks classes of --data {images.args.data} ({', '.join(unknown[:9])}): {remedy}")
     images.numbers = {name: place for place, name in enumerate(classes)}
     return torch.tensor([images.numbers[name] for name in names])
 

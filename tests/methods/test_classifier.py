@@ -218,7 +218,7 @@ def test_a_split_that_lacks_a_class_does_not_shift_the_others():
     pixels = np.zeros((2, 1, 1, 1), np.uint8)
     images = in_memory(script, pixels, np.array(["cat", "ant"]))
     assert script.number_classes(images, CLASSES).tolist() == [images[0][1], images[1][1]] == [2, 0]
-    with pytest.raises(common.UserError, match=r"lacks \(dog\)"):
+    with pytest.raises(common.UserError, match=r"lacks classes .* \(dog\)"):
         script.number_classes(in_memory(script, pixels, np.array(["cat", "dog"])), CLASSES)
 
 
