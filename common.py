@@ -48,6 +48,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 FORMAT = 1  # of checkpoints
 RANK = int(os.getenv("RANK", 0))
 WORLD = int(os.getenv("WORLD_SIZE", 1))
+LOCAL_RANK = int(os.getenv("LOCAL_RANK", 0))
 LOCAL_WORLD = int(os.getenv("LOCAL_WORLD_SIZE", 1))  # the ranks on this node
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 WORKERS = min(max(CORES // LOCAL_WORLD - 1, 2), 12)  # a rank's cores, less one for itself
@@ -88,10 +89,10 @@ def processes() -> Iterator[torch.device]:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     torch.set_flush_denormal(True)  # a sharp softmax makes numbers under 1e-38, on which Intel's CPUs crawl
     try:
-        device = _join_group()
+        _join_group()
         if WORLD > 1:
             _own.patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        yield device
+        yield current_device()
     except (UserError, OSError, MemoryError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(f"error: cannot write ({error}): make room and run again")
@@ -117,7 +118,7 @@ def processes() -> Iterator[torch.device]:
             signal.signal(number, handler)
 
 
-def _join_group() -> torch.device:
+def _join_group() -> None:
     if RANK >= WORLD or (WORLD > 1 and not os.environ.keys() >= {"RANK", "MASTER_ADDR", "MASTER_PORT"}):
         raise UserError("RANK or WORLD_SIZE is set, but not by torchrun: unset both, or start the script with torchrun")
     if int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) > WORLD:
@@ -128,21 +129,24 @@ def _join_group() -> torch.device:
     store = next(dist.rendezvous("env://"))[0] if WORLD > 1 else dist.HashStore()
     if LOCAL_WORLD == WORLD:  # torchrun's store outlives a restart, and holds the dead ranks' addresses
         store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    if not torch.cuda.is_available():
-        if gpus:
-            remark(f"warning: running on the CPU; update the driver for CUDA {torch.version.cuda}")
-        # On busy cores, gloo's network thread wakes, pre-empts the thread whose lock it needs, and spins for
-        # milliseconds. Linux's batch policy, which the threads inherit, has no such pre-emption.
-        with contextlib.suppress(AttributeError, OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        dist.init_process_group("gloo", store=store, rank=RANK, world_size=WORLD)
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.getenv("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
-    torch.backends.cudnn.allow_tf32 = False  # outside of training steps, convolutions in fp32 keep all their bits
-    # CPU tensors, such as the stop flag, travel by gloo and so never wait for the GPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=RANK, world_size=WORLD, device_id=device)
-    return device
+    if torch.cuda.is_available():
+        torch.cuda.set_device(LOCAL_RANK)
+        torch.backends.cudnn.allow_tf32 = False  # outside of training steps, convolutions in fp32 keep all their bits
+        # CPU tensors, such as the stop flag, travel by gloo and so never wait for the GPU.
+        backend = "cpu:gloo,cuda:nccl"
+        return dist.init_process_group(backend, store=store, rank=RANK, world_size=WORLD, device_id=current_device())
+    if gpus:
+        remark(f"warning: running on the CPU; update the driver for CUDA {torch.version.cuda}")
+    # On busy cores, gloo's network thread wakes, pre-empts the thread whose lock it needs, and spins for
+    # milliseconds. Linux's batch policy, which the threads inherit, has no such pre-emption.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=WORLD)
+
+
+def current_device() -> torch.device:
+    """The one that `processes` chose."""
+    return torch.device(f"cuda:{LOCAL_RANK}" if torch.cuda.is_initialized() else "cpu")
 
 
 def _on_signal(number: int, _frame: object) -> None:
@@ -529,8 +533,10 @@ def read_weights(file: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return weights, {}
 
 
-def take_weights(model: nn.Module, weights: dict[str, Any], file: str) -> list[str]:
+def take_weights(model: nn.Module, file: str, weights: dict[str, Any] | None = None) -> list[str]:
     """For --init: copy the tensors whose name and shape fit, say which, and return the names that were not filled."""
+    if weights is None:
+        weights, _ = read_weights(file)
     own = model.state_dict()
     taken = {name: weights[name] for name in own if getattr(weights.get(name), "shape", None) == own[name].shape}
     if not taken:
@@ -620,6 +626,13 @@ def _starts_fresh(args: Namespace, folder: Path) -> bool:
     return not from_first_rank(has_acted)  # each node counts its own restarts
 
 
+def fill_in(args: Namespace, **settings: Any) -> None:
+    """Choose those of these settings that neither a flag nor a checkpoint has."""
+    for name, value in settings.items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+
+
 def refuse_idle(args: Namespace, names: str, when: str) -> None:
     """For flags that the others leave without effect: an error if this command gave one of the `names`."""
     for name in names.split():
@@ -681,26 +694,25 @@ def settle(
         if saved["script_hash"] != script_hash:
             remark(f"warning: {script}.py was edited since it wrote {file}, so its results may differ")
     for key, value in saved.items():  # fill in what the script once chose, and has no flag for or was not given
-        inherited = key in experiment or (key == "steps" and not args.epochs)
-        if key not in args or (inherited and getattr(args, key) is None):
-            setattr(args, key, value)
+        if key not in args or key in experiment or (key == "steps" and not args.epochs):
+            fill_in(args, **{key: value})
+    fill_in(args, old_rules=False)  # of opening data, which a run of an earlier release keeps
     args.out = args.out or str(folder)
-    args.fresh = fresh
     args.use = use and f"{script} --{use}"
-    args.given = given
-    args.old_rules = saved.get("old_rules", False)  # of opening data, which a run of an earlier release keeps
-    vars(args).update(source=source, script=script, script_hash=script_hash, experiment=list(experiment))
+    vars(args).update(source=source, script=script, script_hash=script_hash)
+    vars(args).update(fresh=fresh, given=given, experiment=list(experiment))
     return args
 
 
 class RunFolder:
     """The logs and checkpoints of a run, which are written when the script says so. Every rank must make every call.
 
-    `data` is a fingerprint of the data. `best` names the val metric that picks best.pt, as "-loss" if lower is better.
-    `ids` has a number for each image of each split, by which a trained image is noticed if it later turns up in val.
+    `fingerprint` has a checksum of the data and each split's ids, by which a resume notices changed data, and trained
+    images that have moved into val. `best` names the val metric that picks best.pt, as "-loss" if lower is better.
     """
 
-    def __init__(self, args: Namespace, data: int, best: str | None, ids: dict[str, Tensor]) -> None:
+    def __init__(self, args: Namespace, fingerprint: tuple[int, dict[str, Tensor]], best: str | None) -> None:
+        checksum, ids = fingerprint
         self.args = args
         self.best = best
         self.folder = Path(args.out)
@@ -710,7 +722,7 @@ class RunFolder:
         self.means = Means()  # of the steps since the last train row
         self.code = {file.name: file.read_bytes() for file in (Path(args.source), Path(__file__))}
         self.state: dict[str, Any] = {  # saved with the checkpoint; a script may add to it
-            "data": data,
+            "data": checksum,
             "origin": args.checkpoint,
             "evaluated": 0,  # the step of the last evaluation
             "finished": False,

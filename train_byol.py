@@ -161,28 +161,25 @@ def open_experiment(args: Namespace) -> "Splits":
     classes = class_names(data["train"]) if is_labelled(data["train"]) else []
     if not classes:
         common.remark("the images are not all in classes, so there is no kNN, no probe and no best.pt")
-    if args.pretrained and args.small_stem is None:
-        args.small_stem = False
+    if args.pretrained:  # `published` weights come from torchvision's, and so expect their pixels
+        common.fill_in(args, published=True, small_stem=False)
     if args.init and "published" not in args:  # a resumed run has it already
         weights, settings = common.read_weights(args.init)  # which bring their own stem
         args.published = settings.get("published", not settings)
-        if args.small_stem is None:
-            args.small_stem = settings.get("small_stem") if settings else has_small_stem(weights)
+        common.fill_in(args, small_stem=settings.get("small_stem") if settings else has_small_stem(weights))
     args.steps = run_length(args, len(data["train"]))
     lr, weight_decay = RECIPES[args.optimizer]
-    defaults = {
-        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
-        "classes": classes,
-        "published": args.pretrained,  # whether the weights come from torchvision's, and so expect their pixels
-        "small_stem": side <= 64,
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "flip": args.data in MIRRORED_SETS,
-        "blur": side >= 64,
-    }
-    for name, value in defaults.items():
-        if getattr(args, name, None) is None:
-            setattr(args, name, value)
+    common.fill_in(
+        args,
+        eval_every=min(500, math.ceil(args.steps / 20)) if args.patience else 500,
+        classes=classes,
+        published=False,
+        small_stem=side <= 64,
+        lr=lr,
+        weight_decay=weight_decay,
+        flip=args.data in MIRRORED_SETS,
+        blur=side >= 64,
+    )
     for split, images in data.items():
         if args.classes and (is_labelled(images) or (split == "val" and not args.old_rules)):  # best.pt needs val's
             number_classes(images, args.classes)  # fail now rather than in the last evaluation
@@ -408,17 +405,16 @@ def collapse_metrics(mean: Tensor, moment: Tensor) -> dict[str, float]:
 
 
 @torch.no_grad()
-def embed(model: BYOL, images: "Images", args: Namespace, indices: Tensor | None = None) -> list[Tensor]:
+def embed(model: BYOL, images: "Images", indices: Tensor | None = None) -> list[Tensor]:
     """The encoder's features of these images, and their labels, on every rank's CPU."""
-    device = next(model.parameters()).device
-    return collect(lambda inputs, labels: (model(inputs), labels), images, args, device, indices)
+    return collect(lambda inputs, labels: (model(inputs), labels), images, indices)
 
 
 def neighbour_grid(model: BYOL, images: "Images", train: "Images", bank: Tensor) -> Tensor:
     """In each row an image, and then its nearest neighbours in the bank."""
-    shown = take(images, images.spaced(10), bank.device)
+    shown = take(images, images.spaced(10))
     nearest = (model(shown) @ bank.T).topk(min(8, len(bank))).indices.cpu()
-    neighbours = torch.stack([take(train, row, bank.device) for row in train.spaced(BANK)[nearest]])
+    neighbours = torch.stack([take(train, row) for row in train.spaced(BANK)[nearest]])
     rows = torch.cat([shown[:, None], neighbours], 1)  # (10, 1 + 8, C, H, W) at most
     return torchvision.utils.make_grid(rows.flatten(0, 1), nrow=rows.shape[1])
 
@@ -429,19 +425,19 @@ def evaluate(model: BYOL, images: "Images", train: "Images", args: Namespace) ->
     model.eval()
     for buffer in model.buffers():
         dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
-    device = next(model.parameters()).device
+    device = common.current_device()
     classes = knn_classes(images, train, args)
     if classes:
         train = replace(train)  # a copy, since these classes may be others than those that training goes by
         number_classes(train, classes)
         number_classes(images, classes)
     banked = train.spaced(BANK)
-    bank, bank_labels = (column.to(device) for column in embed(model, train, args, banked))
+    bank, bank_labels = (column.to(device) for column in embed(model, train, banked))
     bank = F.normalize(bank)
 
     means = common.Means()
     moments = bank.new_zeros(1 + model.features, model.features, dtype=torch.float64)
-    for indices, inputs, labels in one_pass(images, args, device):
+    for indices, inputs, labels in one_pass(images):
         features = model(inputs)
         unit = F.normalize(features)
         padded = F.pad(unit, (1, 0), value=1)  # (B, 1 + D): a column of ones makes row 0 of `moments` the plain sum
@@ -539,19 +535,17 @@ def train(args: Namespace, device: torch.device) -> None:
     # Clipping the probe with the rest would let labels set the encoder's step size.
     clipped = [weight for name, weight in live.named_parameters() if not name.startswith("probe.")]
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint(data), best="knn_top1", ids=identities(data))
+    run = common.RunFolder(args, fingerprint(data), best="knn_top1")
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, probe_optimizer=probe_optimizer, scaler=scaler)
     if (args.init or args.pretrained) and run.step == 0:
-        downloaded = read_pretrained(args.model) if args.pretrained else None
-        take_pretrained(live, args.init or "--pretrained", downloaded)
+        take_pretrained(live, args)
         model.load_state_dict(live.state_dict())
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
     steps = range(run.step + 1, args.steps + 1)
-    batches = training_batches(training_set(data["train"], args), steps, args, device)
+    batches = training_batches(training_set(data["train"], args), steps, args)
     for step in steps:
         if out_of_patience(run):  # here, so that the evaluation before the loop counts too
             break
@@ -809,7 +803,7 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
         raise UserError(f"torchvision has no weights for --model {name}: {remedy}")
     url = torchvision.models.get_model_weights(name)["DEFAULT"].url
     file = Path(torch.hub.get_dir(), "checkpoints", os.path.basename(url))
-    if os.getenv("LOCAL_RANK", "0") == "0" and not file.exists():
+    if common.LOCAL_RANK == 0 and not file.exists():
         try:
             torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
         except Exception as error:  # a network can fail in many ways
@@ -820,12 +814,13 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
     return {re.sub(r"(denselayer\d+\.\w+)\.([12])", r"\1\2", key): value for key, value in weights.items()}
 
 
-def take_pretrained(model: BYOL, file: str, state: dict[str, Tensor] | None = None) -> None:
-    """From a checkpoint of ours, or a torchvision state dict in `file` or else in `state`. The encoder must fit."""
-    weights, settings = (state, {}) if state else common.read_weights(file)
+def take_pretrained(model: BYOL, args: Namespace) -> None:
+    """From a checkpoint of ours or a torchvision state dict. The encoder must fit."""
+    file = args.init or "--pretrained"
+    weights, settings = common.read_weights(args.init) if args.init else (read_pretrained(args.model), {})
     if not settings:  # another program's
         weights = {f"encoder.{name}": value for name, value in weights.items()}
-    fresh = common.take_weights(model, weights, file)
+    fresh = common.take_weights(model, file, weights)
     if any(name.startswith("encoder") for name in fresh):
         remedy = "give its own --model, --width, --small-stem and --image-size"
         raise UserError(f"{file} does not fit this encoder: {remedy}")
@@ -843,7 +838,7 @@ def has_small_stem(weights: dict[str, Tensor]) -> bool:
 
 def use(model: BYOL, args: Namespace) -> None:
     images = open_inputs(Path(args.embed), args)
-    features, _ = embed(model.eval(), images, args)
+    features, _ = embed(model.eval(), images)
     write_arrays(args.to, args.use, embeddings=features.numpy(), files=images.names)
 
 
@@ -1105,7 +1100,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1348,7 +1343,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1443,7 +1438,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1578,17 +1573,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1643,8 +1634,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1658,34 +1651,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

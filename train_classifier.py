@@ -167,10 +167,10 @@ def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Any]]:
     if (args.freeze or args.fine_tune) and not trained:
         raise UserError("--freeze and --fine-tune start from trained weights: give --init or --pretrained")
     if args.pretrained:
-        args.model = args.model or "resnet18"
+        common.fill_in(args, model="resnet18")
     resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
     weights = read_init(args) if trained and not resumed else {}
-    args.model = args.model or "small"
+    common.fill_in(args, model="small")
     is_torchvision = args.model not in OWN_MODELS
     common.refuse_idle(args, "width" if is_torchvision else "small_stem", f"on --model {args.model}")
     photo_size = 224 if is_torchvision else PHOTO_SIZE
@@ -179,30 +179,27 @@ def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Any]]:
     data = open_data(open_datasets(args), args, photo_size)  # sets args.channels and args.image_size
     count = len(data["train"])
     side = max(image_shape(args)[1:])
-    if args.fine_tune is None:  # chosen for a trained torchvision model on photographs, unless the user has a recipe
-        own_recipe = args.init and args.lr is not None  # which may need BatchNorm to be stable
-        args.fine_tune = bool(weights) and is_torchvision and side > 64 and not own_recipe
-    args.optimizer = args.optimizer or ("adamw" if trained and is_torchvision else "muon")
+    own_recipe = args.init and args.lr is not None  # which may need BatchNorm to be stable
+    common.fill_in(args, fine_tune=bool(weights) and is_torchvision and side > 64 and not own_recipe)
+    common.fill_in(args, optimizer="adamw" if trained and is_torchvision else "muon")
     lr, weight_decay = RECIPES[args.optimizer]
     if args.fine_tune:  # SGD's steps follow the gradient, and those of the others only the rate
         lr = 1e-3 if args.freeze or args.optimizer == "sgd" else gentle_rate(weights)
     args.steps = run_length(args, count, FINE_EPOCHS if args.fine_tune else EPOCHS)
     epochs = args.steps * args.batch_size // count
-    defaults = {
-        "published": False,  # whether the weights come from torchvision's, and so expect their pixels
-        "width": 32,
-        "eval_every": min(500, math.ceil(args.steps / 20)) if args.patience else 500,
-        "small_stem": side <= 64,
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "crop": 1 if side < 64 or args.freeze else 0.35,  # without augmentation, a frozen encoder runs only once
+    common.fill_in(
+        args,
+        published=False,  # whether the weights come from torchvision's, and so expect their pixels
+        width=32,
+        eval_every=min(500, math.ceil(args.steps / 20)) if args.patience else 500,
+        small_stem=side <= 64,
+        lr=lr,
+        weight_decay=weight_decay,
+        crop=1 if side < 64 or args.freeze else 0.35,  # without augmentation, a frozen encoder runs only once
         # Shifts slow down learning, and pay only once the images are seen again and again.
-        "shift": min(side // 14, epochs // 4) if side < 64 and not args.freeze else 0,
-        "flip": args.data in MIRRORED_SETS and not args.freeze,
-    }
-    for name, value in defaults.items():
-        if getattr(args, name, None) is None:
-            setattr(args, name, value)
+        shift=min(side // 14, epochs // 4) if side < 64 and not args.freeze else 0,
+        flip=args.data in MIRRORED_SETS and not args.freeze,
+    )
     choose_classes(data, args)
     if len(args.classes) < 2:
         raise UserError(f"{args.data} has the single class {args.classes[0]}: give a folder that holds at least two")
@@ -404,7 +401,7 @@ def evaluate(model: Classifier, images: "Images", args: Namespace) -> tuple[dict
         ranked = logits.topk(min(5, logits.shape[1])).indices  # (B, 5), the likeliest class first
         return labels, ranked, logits.softmax(1).amax(1), F.cross_entropy(logits, labels, reduction="none")
 
-    labels, ranked, probabilities, nats = collect(judge, images, args, model.head.weight.device)
+    labels, ranked, probabilities, nats = collect(judge, images)
     hits = (ranked == labels[:, None]).double()
     metrics = {
         "top1": hits[:, 0].mean().item(),
@@ -504,8 +501,7 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint(data), best="top1", ids=identities(data))
+    run = common.RunFolder(args, fingerprint(data), best="top1")
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
     steps = range(run.step + 1, args.steps + 1)
@@ -513,13 +509,13 @@ def train(args: Namespace, device: torch.device) -> None:
     stored = store_features(live, samples, args) if args.freeze else []
     if needs_head and args.fine_tune:
         chosen = torch.randperm(len(samples), generator=common.generator(args.seed))[:5000]
-        features, labels = [column[chosen] for column in stored] or encode(live, data["train"], args, chosen)
+        features, labels = [column[chosen] for column in stored] or encode(live, data["train"], chosen)
         fit_head(live.head, features, labels, class_weights)
         model.load_state_dict(live.state_dict())
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
-    batches = stored_batches(stored, steps, args, device) if stored else training_batches(samples, steps, args, device)
+    batches = stored_batches(stored, steps, args, device) if stored else training_batches(samples, steps, args)
     for step in steps:
         if out_of_patience(run):  # here, so that the evaluation before the loop counts too
             break
@@ -714,7 +710,7 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
         raise UserError(f"torchvision has no weights for --model {name}: {remedy}")
     url = torchvision.models.get_model_weights(name)["DEFAULT"].url
     file = Path(torch.hub.get_dir(), "checkpoints", os.path.basename(url))
-    if os.getenv("LOCAL_RANK", "0") == "0" and not file.exists():
+    if common.LOCAL_RANK == 0 and not file.exists():
         try:
             torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
         except Exception as error:  # a network can fail in many ways
@@ -735,8 +731,7 @@ def read_init(args: Namespace) -> dict[str, Any]:
         settings = {"small_stem": has_small_stem(weights), "published": True}
         weights = {f"encoder.{name}": value for name, value in weights.items()}
     for name in ("model", "width", "small_stem", "image_size", "published"):
-        if name in settings and getattr(args, name, None) is None:
-            setattr(args, name, settings[name])
+        common.fill_in(args, **{name: settings.get(name)})
     return weights | {"classes": settings.get("classes")}
 
 
@@ -764,7 +759,7 @@ def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> 
         found = f"{len(unfit)} tensors missing or of another shape, {len(spare)} spare; such as {unfit[:1] + spare[:1]}"
         remedy = "give its own --model, --width, --small-stem and --image-size"
         raise UserError(f"{source} does not fit --model {args.model} ({found}): {remedy}")
-    return "head.weight" not in common.take_weights(model, weights, source)
+    return "head.weight" not in common.take_weights(model, source, weights)
 
 
 def gentle_rate(weights: dict[str, Any]) -> float:
@@ -774,11 +769,10 @@ def gentle_rate(weights: dict[str, Any]) -> float:
 
 
 @torch.no_grad()
-def encode(model: Classifier, images: "Images", args: Namespace, indices: Tensor | None = None) -> list[Tensor]:
+def encode(model: Classifier, images: "Images", indices: Tensor | None = None) -> list[Tensor]:
     """The encoder's features of these images, and their labels."""
     encoder = model.encoder.eval()
-    device = model.head.weight.device
-    return collect(lambda inputs, labels: (encoder(standardize(inputs)), labels), images, args, device, indices)
+    return collect(lambda inputs, labels: (encoder(standardize(inputs)), labels), images, indices)
 
 
 def store_features(model: Classifier, samples: "Images", args: Namespace) -> list[Tensor]:
@@ -786,16 +780,15 @@ def store_features(model: Classifier, samples: "Images", args: Namespace) -> lis
     count = len(samples)
     if args.steps * args.batch_size <= count or count * model.head.in_features > 2**30:
         return []
-    device = model.head.weight.device
-    images, labels = next(training_batches(samples, range(1, 2), args, device))
+    images, labels = next(training_batches(samples, range(1, 2), args))
     if augment(images, labels, args)[0] is not images:
         return []
     indices = samples.spaced(128)
-    draws = load(samples, [seeded(indices, 1), seeded(indices, 2)], 0, device)
+    draws = load(samples, [seeded(indices, 1), seeded(indices, 2)])
     if not all(map(torch.equal, *draws)):  # the Dataset draws at random
         return []
     common.say(f"computing the features of {count:,} images once")
-    return encode(model, samples, args)
+    return encode(model, samples)
 
 
 def stored_batches(stored: list[Tensor], steps: range, args: Namespace, device: torch.device) -> Iterator[list]:
@@ -870,7 +863,7 @@ def draw_mistakes(images: "Images", rows: list[dict]) -> Image.Image:
     for place, index in enumerate(worst):
         row = rows[index]
         tile = Image.new("RGB", (144, 200), "white")  # which cuts off long names
-        (pixels,) = take(images, torch.tensor([index]), torch.device("cpu"))
+        (pixels,) = take(images, torch.tensor([index]))
         tile.paste(ImageOps.pad(common.to_image(pixels), (144, 144)))
         caption = f"is {row['true_label']}\n{row['probability']:.0%} {row['prediction']}\n{row['file'][-20:]}"
         ImageDraw.Draw(tile).text((0, 146), caption, "black", font_size=12)
@@ -948,7 +941,7 @@ def predict(model: Classifier, path: Path, args: Namespace) -> None:
     def likeliest(inputs: Tensor, _: Tensor) -> tuple[Tensor, ...]:
         return model(inputs).softmax(1).topk(min(args.top or 1, len(args.classes)))
 
-    for batch_chances, batch_labels in map_batches(likeliest, images, args, model.head.weight.device):
+    for batch_chances, batch_labels in map_batches(likeliest, images):
         for chances, labels in zip(batch_chances.tolist(), batch_labels.tolist(), strict=True):
             pairs = zip(labels, chances, strict=True)
             guesses = [{"label": args.classes[label], "probability": chance} for label, chance in pairs]
@@ -1380,7 +1373,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1623,7 +1616,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1718,7 +1711,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1853,17 +1846,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1918,8 +1907,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1933,34 +1924,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

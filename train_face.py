@@ -149,18 +149,9 @@ def complete_settings(args: Namespace) -> None:
     recipe = HEADS[args.head]
     lr, weight_decay = RECIPES[args.optimizer]
     small = args.model == "small"
-    defaults = {
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "scale": recipe.scale,
-        "margin": recipe.margin,
-        "width": 24 if small else 64,
-        "embedding": 128 if small else 512,
-        "val_fraction": 0.0 if args.pairs else 0.1,
-    }
-    for name, value in defaults.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
+    common.fill_in(args, lr=lr, weight_decay=weight_decay, scale=recipe.scale, margin=recipe.margin)
+    common.fill_in(args, width=24 if small else 64, embedding=128 if small else 512)
+    common.fill_in(args, val_fraction=0.0 if args.pairs else 0.1)
     least = 2 * WORLD * args.accumulate
     if args.batch_size < least:
         raise UserError(f"--batch-size must be at least {least}: BatchNorm needs two images a micro-batch")
@@ -547,21 +538,21 @@ def verification_metrics(scores: Tensor, same: Tensor, folds: Tensor) -> dict[st
 
 
 @torch.no_grad()
-def embed_faces(model: Backbone, images: "Images", args: Namespace) -> Tensor:
+def embed_faces(model: Backbone, images: "Images") -> Tensor:
     """All their unit embeddings, on every rank's CPU. The ranks share the work."""
     embedder = FaceEmbedder(model).eval()
-    (embeddings,) = collect(lambda inputs, _: [embedder(inputs)], images, args, next(model.parameters()).device)
+    (embeddings,) = collect(lambda inputs, _: [embedder(inputs)], images)
     return embeddings
 
 
-def evaluate(model: Backbone, sets: dict[str, Pairs], args: Namespace) -> tuple[dict[str, float], Tensor]:
+def evaluate(model: Backbone, sets: dict[str, Pairs]) -> tuple[dict[str, float], Tensor]:
     """The first set's metrics, and each set's under its name if there are several; and a picture of the scores."""
     for buffer in model.buffers():
         dist.broadcast(buffer, 0)  # each rank has its own BatchNorm statistics, and rank 0's are the ones saved
     row: dict[str, float] = {}
     pictures = []
     for name, pairs in sets.items():
-        embeddings = embed_faces(model, pairs.images, args)
+        embeddings = embed_faces(model, pairs.images)
         chunks = (embeddings[rows].unbind(1) for rows in pairs.rows.split(4096))
         scores = torch.cat([(first * second).sum(1) for first, second in chunks])  # (P,) cosines
         metrics = verification_metrics(scores, pairs.same, pairs.folds)
@@ -595,7 +586,7 @@ def validate(model: Backbone, sets: dict[str, dict[str, Pairs]], run: common.Run
     """Draw a picture, log a val row, and keep the best weights."""
     if "val" not in sets:
         return
-    metrics, picture = evaluate(model, sets["val"], run.args)
+    metrics, picture = evaluate(model, sets["val"])
     run.state["threshold"] = metrics["threshold"]  # saved with the checkpoint, for --verify
     run.picture("scores", picture)
     is_best = run.log_val(metrics)
@@ -709,22 +700,19 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
 
     val_images = {name: pairs.images for name, pairs in sets.get("val", {}).items()}  # best.pt depends on them
-    ids = identities(val_images | {"train": images})
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint({"train": images}, val_images), best="auc", ids=ids)
+    run = common.RunFolder(args, fingerprint(val_images | {"train": images}), best="auc")
     parts = {} if args.partial_fc else {"head_optimizer": head_optimizer}  # a sharded head saves its own momenta
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=optimizer, scaler=scaler, head=head, **parts)
     if args.init and run.step == 0:
-        weights, _ = common.read_weights(args.init)
-        fresh = common.take_weights(model, weights, args.init)
+        fresh = common.take_weights(model, args.init)
         if any(name.startswith("layers.") for name in fresh):
             raise UserError(f"--init {args.init} does not fit this backbone: give its own --model and --width")
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, sets, run)
 
     steps = range(run.step + 1, args.steps + 1)
-    batches = training_batches(images, steps, args, device)
+    batches = training_batches(images, steps, args)
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         inputs, labels = run.next_batch(batches)  # on a bad image, this saves the step before and ends the run
@@ -784,7 +772,7 @@ def train(args: Namespace, device: torch.device) -> None:
             validate(model, sets, run)
 
     if "test" in sets:
-        metrics, _ = evaluate(model, sets["test"], args)
+        metrics, _ = evaluate(model, sets["test"])
         run.log_row("test", metrics)
     run.finish("--verify A B" if "val" in sets else "--embed IMAGES")  # saves last.pt as finished
 
@@ -982,7 +970,7 @@ def open_faces(path: Path, args: Namespace) -> "Images":
 def embed_path(model: Backbone, path: Path, args: Namespace) -> tuple[Tensor, np.ndarray]:
     """The embeddings of an image, a folder or an array file, and the images' names."""
     images = open_faces(path, args)
-    return embed_faces(model, images, args), images.keys.astype(str)
+    return embed_faces(model, images), images.keys.astype(str)
 
 
 def saved_threshold(checkpoint: dict[str, Any], args: Namespace) -> float:
@@ -1013,7 +1001,7 @@ def identify(model: Backbone, checkpoint: dict[str, Any], args: Namespace) -> No
             f"--gallery {args.gallery} must hold a sub-folder for each person, and no loose images or splits"
         )
     embeddings, files = embed_path(model, args.identify, args)
-    references = embed_faces(model, gallery, args)
+    references = embed_faces(model, gallery)
     files_left = iter(files)
     for chunk in embeddings.split(256):  # all cosines at once might not fit in memory
         similarities, nearest = (chunk @ references.T).max(1)
@@ -1431,9 +1419,8 @@ class PlainUnpickler(pickle.Unpickler):
 def read_packed_pairs(file: Path, args: Namespace) -> Pairs:
     """lfw.bin and its siblings: a pickle of 2P encoded images, and P truths of whether two in a row show one person."""
     try:
-        encoded, same = PlainUnpickler(
-            io.BytesIO(file.read_bytes()), encoding="bytes"
-        ).load()  # Python 2's str is bytes
+        stream = io.BytesIO(file.read_bytes())
+        encoded, same = PlainUnpickler(stream, encoding="bytes").load()  # Python 2's str is bytes
         contents = [memoryview(image).tobytes() for image in encoded]
         if len(contents) != 2 * len(same) or set(same) != {False, True}:
             raise ValueError("it needs two images for each pair, and pairs both of one person and of two")
@@ -1480,7 +1467,7 @@ def main(argv: list[str] | None = None) -> None:
             if not sets:
                 raise UserError(f"{args.data} has nothing to score: give --pairs, or people who were not trained on")
             split = "test" if "test" in sets else "val"
-            metrics, _ = evaluate(model, sets[split], args)
+            metrics, _ = evaluate(model, sets[split])
             common.print_row(step=checkpoint["step"], split=split, **metrics)
         elif args.verify:
             verify(model, checkpoint, args)
@@ -1664,7 +1651,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1907,7 +1894,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -2002,7 +1989,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -2137,17 +2124,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -2202,8 +2185,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -2217,34 +2202,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

@@ -152,8 +152,7 @@ def open_experiment(args: Namespace) -> "Splits":
     args.steps = run_length(args, len(data["train"]))
     if args.steps < args.tasks:
         raise UserError(f"{args.steps} steps are too few for {args.tasks} tasks: raise --steps or --epochs")
-    if "boundaries" not in args:  # a checkpoint brings its own
-        args.boundaries = [task * args.steps // args.tasks for task in range(args.tasks + 1)]
+    common.fill_in(args, boundaries=[task * args.steps // args.tasks for task in range(args.tasks + 1)])
     if args.steps != args.boundaries[-1]:
         remedy = f"give --steps {args.boundaries[-1]}, or start a new run with another --out"
         raise UserError(f"the run's length fixed the tasks' boundaries, so it cannot be extended or cut: {remedy}")
@@ -298,7 +297,7 @@ def real_batches(images: "Images", first: int, args: Namespace, device: torch.de
         own_steps = range(max(first - start, 1), end - start + 1)
         order = pixel_order(task, args).to(device)
         jobs = (seeded(indices[common.batch_indices(len(indices), size, seed, step)], seed, step) for step in own_steps)
-        for pixels, _ in load(images, (job or [(0, ())] for job in jobs), args.workers, device):
+        for pixels, _ in load(images, (job or [(0, ())] for job in jobs)):
             yield pixels[: len(range(RANK, size, WORLD))].flatten(1)[:, order]  # a rank may have no real row
 
 
@@ -324,9 +323,8 @@ def with_fixed_noise(
     model: MixedVAE, images: "Images", indices: Tensor, task: int, args: Namespace
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """This rank's part of these images as batches of bits, with noise. Both depend on an image's index alone."""
-    device = next(model.parameters()).device
-    order = pixel_order(task, args).to(device)
-    for batch, pixels, _ in one_pass(images, args, device, indices):
+    order = pixel_order(task, args)
+    for batch, pixels, _ in one_pass(images, indices):
         grey = pixels.flatten(1)[:, order]
         generators = [common.generator("draws", index) for index in batch.tolist()]
         thresholds = torch.stack([torch.rand(grey.shape[1], generator=each) for each in generators])
@@ -380,7 +378,7 @@ def report_forgetting(table: list[list[float]], split: str) -> None:
 def draw_pictures(model: MixedVAE, images: "Images", newest: int, run: common.RunFolder) -> None:
     """Two rows of inputs and reconstructions for each task; a row of samples for each category, with a z a column."""
     args = run.args
-    device = next(model.parameters()).device
+    device = common.current_device()
     active = active_categories(newest, args)
     one_hots = torch.eye(active, device=device)
     common.seed_step(args.seed, 0)
@@ -388,7 +386,7 @@ def draw_pictures(model: MixedVAE, images: "Images", newest: int, run: common.Ru
     for task in range(newest + 1):
         indices = members(images, task, args)
         shown = torch.linspace(0, len(indices) - 1, 10).long()
-        inputs = take(images, indices[shown], torch.device("cpu")).flatten(1)
+        inputs = take(images, indices[shown]).flatten(1).cpu()
         order = pixel_order(task, args)
         bits = inputs[:, order].bernoulli()
         mean, _, log_q = model.encode(bits.to(device), active)
@@ -465,14 +463,12 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
     replay = args.method == "replay"
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint(data), best=None, ids=identities(data))
+    run = common.RunFolder(args, fingerprint(data), best=None)
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, teacher=teacher, fisher=fisher, optimizer=optimizer, scaler=scaler)
     table = run.state.setdefault("table", [])  # a row for each finished task; saved with the checkpoint
     if args.init and run.step == 0:
-        weights, _ = common.read_weights(args.init)
-        common.take_weights(model, weights, args.init)
+        common.take_weights(model, args.init)
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
@@ -593,9 +589,8 @@ def add_fisher(fisher: Iterable[Tensor], model: nn.Module, losses: Iterable[Tens
 def use(model: MixedVAE, task: int, args: Namespace) -> None:
     folder = args.to or "samples"
     names = sample_names(folder, args.sample)
-    device = next(model.parameters()).device
-    noise = torch.randn(args.sample, model.noise_width).split(64)  # every rank draws all of it alike
-    own = (model.sample(batch.to(device), active_categories(task, args)).cpu() for batch in noise[RANK::WORLD])
+    noise = torch.randn(args.sample, model.noise_width).to(common.current_device()).split(64)  # alike on all ranks
+    own = (model.sample(batch, active_categories(task, args)).cpu() for batch in noise[RANK::WORLD])
     batches = common.in_turn(own, len(noise), f"{args.sample:,} pictures")
     pictures = (picture.view(image_shape(args)) for batch in batches for picture in batch)
     write_pictures(folder, names, pictures, args.use)
@@ -679,8 +674,7 @@ def choose_classes(data: "Splits", args: Namespace) -> None:
 
 def choose_groups(data: "Splits", args: Namespace) -> None:
     """Set args.groups, where a checkpoint or the user has not, and see that every task has images."""
-    if not args.tasks:
-        args.tasks = len(args.groups) if args.groups else min(len(args.classes), 5)
+    common.fill_in(args, tasks=len(args.groups) if args.groups else min(len(args.classes), 5))
     if not args.groups:
         if args.tasks > len(args.classes):
             problem = f"{args.data} has {len(args.classes)} classes for {args.tasks} tasks"
@@ -907,7 +901,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1150,7 +1144,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1245,7 +1239,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1380,17 +1374,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1445,8 +1435,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1460,34 +1452,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

@@ -158,26 +158,22 @@ def open_experiment(args: Namespace) -> "Splits":
         args.codes = holds_codes(args.data)
     if args.codes:
         data = open_code_splits(args)  # sets args.channels, args.image_size and args.levels
-        args.width = args.width or 128
-        args.head = args.head or "softmax"
+        common.fill_in(args, width=128, head="softmax")
         if args.head == "logistic":
             raise UserError("--head logistic needs values with an order, which codes lack: use softmax")
         if args.network != "unet" or args.flips != "none":
             raise UserError("--network and --flips are for pixels, not codes: leave them out")
     else:
         data = open_data(open_datasets(args), args)  # sets args.channels and args.image_size
-        args.width = args.width or 16
-        args.levels = args.levels or 256
-        args.head = args.head or ("softmax" if args.levels <= 32 else "logistic")
+        common.fill_in(args, width=16, levels=256)
+        common.fill_in(args, head="softmax" if args.levels <= 32 else "logistic")
         if args.levels > 256:
             raise UserError(f"pixels have 256 values, not --levels {args.levels}: give at most 256")
     _, height, width = image_shape(args)
     if args.flips == "all" and height != width:
         raise UserError(f"--flips all needs square images, not {height} x {width}: give --image-size or --flips mirror")
-    if args.order is None:
-        args.order = "random" if args.mask == "uniform" else "spaced"
-    if args.reweight is None:
-        args.reweight = args.mask in ("marginal", "mixture")
+    common.fill_in(args, order="random" if args.mask == "uniform" else "spaced")
+    common.fill_in(args, reweight=args.mask in ("marginal", "mixture"))
     if "train" in data:  # --eval needs none
         args.steps = run_length(args, len(data["train"]))
     return data
@@ -218,10 +214,6 @@ class Conditionals(nn.Module):
         width_factor = -torch.expm1(-2 * half_bin)
         log_mass = log_mass + width_factor.log() * (has_lower_edge & has_upper_edge)
         return -(logits.log_softmax(0) + log_mass).logsumexp(0)
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
 
 
 def pick(x: Tensor, targets: Tensor | None = None) -> Tensor:
@@ -497,7 +489,7 @@ def evaluate(model: Conditionals, images: "Images", args: Namespace, queries: in
     count = min(args.exact or len(images), len(images))
     chosen = common.shard(torch.arange(count) * len(images) // count)  # evenly spaced, and this rank's part of them
     batches = [batch for batch in chosen.split(1 if args.exact else 32) if len(batch)]
-    loaded = load(images, list(map(seeded, batches)), args.workers, device_of(model))
+    loaded = load(images, list(map(seeded, batches)))
     for indices, (pixels, _) in zip(common.progress(batches, f"{count:,} images"), loaded, strict=True):
         values = to_levels(pixels, args)
         per_query = [query_bits(model, values, indices, number, args) for number in range(queries)]
@@ -534,7 +526,7 @@ def fill(
 def preview(model: Conditionals, images: "Images", args: Namespace) -> Tensor:
     """Four rows: images, their upper halves, those halves completed, and samples; in 64 passes."""
     indices = torch.linspace(0, len(images) - 1, 8).long()
-    values = to_levels(take(images, indices, device_of(model)), args)
+    values = to_levels(take(images, indices), args)
     common.seed_step(args.seed, 0)
     hidden = read_region("bottom", model.shape).to(values.device)
     visible = ~hidden.expand_as(values)
@@ -575,7 +567,7 @@ def distribute(live: Conditionals, args: Namespace) -> Any:
     """The module that a training step calls: `live` under DDP."""
     wrapped = DistributedDataParallel(live, gradient_as_bucket_view=True)
     # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
-    blank = torch.zeros(1, math.prod(live.shape), dtype=torch.long, device=device_of(live))
+    blank = torch.zeros(1, math.prod(live.shape), dtype=torch.long, device=common.current_device())
     wrapped(blank, blank.bool()).sum().backward()
     return torch.compile(wrapped) if args.compile else wrapped
 
@@ -604,19 +596,17 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
     best = "-joint_bpd" if args.mask == "joint" else "-marginal_bpd"  # joint masks train for no marginal
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint(data), best=best, ids=identities(data))
+    run = common.RunFolder(args, fingerprint(data), best=best)
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
     if args.init and run.step == 0:
-        weights, _ = common.read_weights(args.init)
-        common.take_weights(live, weights, args.init)
+        common.take_weights(live, args.init)
         model.load_state_dict(live.state_dict())
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
     steps = range(run.step + 1, args.steps + 1)
-    batches = training_batches(data["train"], steps, args, device)
+    batches = training_batches(data["train"], steps, args)
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         pixels, _ = run.next_batch(batches)  # on a bad image, this saves the step before and ends the run
@@ -866,7 +856,7 @@ def score(model: Conditionals, path: Path, args: Namespace) -> None:
     images, names = open_named(path, args)
 
     def bits_per_dimension(index: int) -> float:
-        values = to_levels(take(images, torch.tensor([index]), device_of(model)), args)
+        values = to_levels(take(images, torch.tensor([index])), args)
         common.seed_step(args.seed, 0)  # a random order is the same for all images
         chain = places(args.order, model.shape[2], torch.rand(values.shape)).to(values.device)
         nats = exact_nats(model, values[0], chain[0]).item()
@@ -879,11 +869,10 @@ def score(model: Conditionals, path: Path, args: Namespace) -> None:
 
 def inpaint(model: Conditionals, images: "Images", hidden: Tensor, args: Namespace) -> Iterator[Tensor]:
     """Each image with its (N,) hidden variables drawn: (C, H, W) codes, or pixels from 0 to 1."""
-    device = device_of(model)
-    visible = ~hidden.to(device)
+    visible = ~hidden.to(common.current_device())
 
     def fill_batch(indices: Tensor) -> Tensor:
-        pixels = take(images, indices, device)
+        pixels = take(images, indices)
         common.seed_step(args.seed, "use", int(indices[0]))  # the draws must not depend on which rank makes them
         values = to_levels(pixels, args)
         filled = fill(model, values, visible.expand_as(values), args.order, args.per_pass, args.temperature)
@@ -966,15 +955,13 @@ def read_code_grids(file: Path, args: Namespace) -> "Images":
     if codes.dtype.kind not in "iu" or codes.ndim != 3 or not codes.size or codes.min() < 0:
         raise UserError(f"{file} needs `codes`, N x h x w integers from 0, as train_vqvae.py --encode writes them")
     origin = int(arrays.get("origin", 0))  # the VQ-VAE's checksum, or 0 if it is unknown
-    if "origin" not in args:  # a checkpoint brings its own
-        args.origin = origin
+    common.fill_in(args, origin=origin)
     if origin and args.origin and origin != args.origin:
         raise UserError(f"{file} holds the codes of another codebook: encode with the VQ-VAE that made this run's data")
     size = codes.shape[1:]
     largest = int(codes.max())
     args.channels = 1
-    args.image_size = args.image_size or list(size)
-    args.levels = args.levels or max(largest + 1, int(arrays.get("codebook_size", 2)))
+    common.fill_in(args, image_size=list(size), levels=max(largest + 1, int(arrays.get("codebook_size", 2))))
     shape = image_shape(args)
     if size != shape[1:] or largest >= args.levels:
         problem = f"{file} has {size} codes up to {largest}, not {shape[1:]} below {args.levels}"
@@ -1201,7 +1188,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1444,7 +1431,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1539,7 +1526,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1674,17 +1661,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1739,8 +1722,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1754,34 +1739,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

@@ -154,8 +154,7 @@ def open_experiment(args: Namespace) -> "Splits":
         raise UserError(f"these weights would reward a large MMD: give --lambda {1 - args.alpha:g} or more")
     data = open_data(open_datasets(args), args)  # sets args.channels and args.image_size
     args.steps = run_length(args, len(data["train"]))
-    if args.eval_every is None:
-        args.eval_every = min(1000, math.ceil(args.steps / 20)) if args.patience else 1000
+    common.fill_in(args, eval_every=min(1000, math.ceil(args.steps / 20)) if args.patience else 1000)
     if args.patience and "val" not in data:
         raise UserError("--patience needs a val split: raise --val-fraction")
     return data
@@ -445,8 +444,7 @@ def importance_weighted(model: VAE, images: Tensor, draws: Iterable[Tensor]) -> 
 @torch.no_grad()
 def posteriors(model: VAE, images: "Images", most: int, args: Namespace) -> tuple[Tensor, Tensor]:
     """The means and variances of up to `most` evenly spaced images, in float64 on the CPU, alike on all ranks."""
-    device = model.log_scale.device
-    encoded = collect(lambda inputs, _: model.encode(inputs), images, args, device, images.spaced(most))
+    encoded = collect(lambda inputs, _: model.encode(inputs), images, images.spaced(most))
     mean, log_var = torch.stack(encoded).double()
     variance = log_var.exp() if is_variational(args) else torch.zeros_like(log_var)
     return mean, variance
@@ -487,7 +485,7 @@ def evaluate(model: VAE, images: "Images", args: Namespace, thorough: bool = Fal
     variational = is_variational(args)
     means = common.Means()
     moments = torch.zeros(2, args.latent, dtype=torch.float64, device=device)  # first and second, of posterior means
-    for indices, inputs, _ in one_pass(images, args, device):
+    for indices, inputs, _ in one_pass(images):
         draws = fixed_draws(indices, args.latent, device)
         noise = next(draws) if variational else inputs.new_zeros(len(inputs), args.latent)
         rec, kl, _, mean = model(inputs, noise[None])
@@ -501,7 +499,7 @@ def evaluate(model: VAE, images: "Images", args: Namespace, thorough: bool = Fal
             estimates = importance_weighted(model, inputs, itertools.islice(draws, args.importance_samples))
             means.add(len(inputs), log_likelihood=estimates.mean())
     if model.pixelcnn and RANK == 0:  # shown the true pixels, it would copy them; drawing them all is slow, so take 64
-        inputs = take(images, images.spaced(64), device)
+        inputs = take(images, images.spaced(64))
         common.seed_step(0, 0)
         mean, _ = model.encode(inputs)
         add_fidelity(means, model, inputs, mean, thorough)
@@ -527,7 +525,7 @@ def evaluate(model: VAE, images: "Images", args: Namespace, thorough: bool = Fal
 
 @torch.no_grad()
 def draw_pictures(model: VAE, images: "Images", fitted: tuple[Tensor, Tensor], run: common.RunFolder) -> None:
-    inputs = take(images, torch.linspace(0, len(images) - 1, 10).long(), model.log_scale.device)
+    inputs = take(images, torch.linspace(0, len(images) - 1, 10).long())
     common.seed_step(run.args.seed, 0)
     mean, _ = model.encode(inputs)
     noise = torch.randn(50, run.args.latent, dtype=torch.float64)
@@ -607,19 +605,17 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, init_scale=4, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint(data), best="-loss", ids=identities(data))
+    run = common.RunFolder(args, fingerprint(data), best="-loss")
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, live=live, optimizer=optimizer, scaler=scaler)
     if args.init and run.step == 0:
-        weights, _ = common.read_weights(args.init)
-        common.take_weights(live, weights, args.init)
+        common.take_weights(live, args.init)
         model.load_state_dict(live.state_dict())
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
     steps = range(run.step + 1, args.steps + 1)
-    batches = training_batches(data["train"], steps, args, device)
+    batches = training_batches(data["train"], steps, args)
     for step in steps:
         if out_of_patience(run):  # here, so that the evaluation before the loop counts too
             break
@@ -783,7 +779,7 @@ def use(model: VAE, checkpoint: dict[str, Any], args: Namespace) -> None:
         folder = args.to or "reconstructions"
         images = open_inputs(Path(args.embed or args.reconstruct), args)
         names = images.names
-        latents, _ = collect(lambda inputs, _: model.encode(inputs), images, args, model.log_scale.device)
+        latents, _ = collect(lambda inputs, _: model.encode(inputs), images)
     if args.embed:
         return write_arrays(args.to or "embeddings.npz", args.use, embeddings=latents.numpy(), files=names)
 
@@ -1033,7 +1029,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1276,7 +1272,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1371,7 +1367,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1506,17 +1502,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1571,8 +1563,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1586,34 +1580,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

@@ -138,10 +138,9 @@ def open_experiment(args: Namespace) -> "Splits":
         raise UserError(f"--window {args.window} must be a multiple of --shrink {args.shrink}")
     if args.model in ("proxy", "full"):
         common.refuse_idle(args, "fixations prior beta", f"on --model {args.model}")
-    if args.scenes is None:
-        args.scenes = isinstance(args.data, str)  # a name, not a path
+    common.fill_in(args, scenes=isinstance(args.data, str))  # a name, not a path
     if args.scenes:
-        args.image_size = args.image_size or 4 * args.window
+        common.fill_in(args, image_size=4 * args.window)
         if args.shrink == 1:
             raise UserError("scenes hide their items from the proxy, which would leave nothing: raise --shrink")
     elif args.objects > 1:
@@ -149,9 +148,7 @@ def open_experiment(args: Namespace) -> "Splits":
     data = open_labelled(args)  # sets args.channels and args.image_size
     choose_classes(data, args)
     args.steps = run_length(args, len(data["train"]))
-    args.fixations = args.fixations or (args.objects if args.scenes else 4)
-    if args.prior is None:
-        args.prior = 20.0 if args.scenes else 0.0
+    common.fill_in(args, fixations=args.objects if args.scenes else 4, prior=20.0 if args.scenes else 0.0)
     if args.model == "prior" and not args.prior:
         raise UserError("--model prior looks where the prior is highest, and this one is flat: give a --prior above 0")
     if len(args.classes) < 2:
@@ -367,11 +364,10 @@ def decide(logits: Tensor, objects: int) -> Tensor:
 
 @torch.no_grad()
 def evaluate(model: Saccader, images: "Images", args: Namespace) -> dict[str, float]:
-    device = next(model.parameters()).device
     means = common.Means()
     indices = common.shard(torch.arange(len(images)))
     plans = fixed_plans(images, indices, args)
-    for inputs, labels, targets in labelled_batches(images, plans, args, device):
+    for inputs, labels, targets in labelled_batches(images, plans, args):
         logits, path, _, kl = model(inputs)
         named = decide(logits, args.objects)
         true = present(labels, logits.shape[1])
@@ -398,9 +394,8 @@ def evaluate(model: Saccader, images: "Images", args: Namespace) -> dict[str, fl
 def draw_pictures(model: Saccader, images: "Images", run: common.RunFolder) -> None:
     """The proxies of eight inputs, one input to try --predict on, and the fixations with their crops."""
     args = run.args
-    device = next(model.parameters()).device
     indices = torch.linspace(0, len(images) - 1, 8).long()
-    batches = labelled_batches(images, fixed_plans(images, indices, args), args, device)
+    batches = labelled_batches(images, fixed_plans(images, indices, args), args)
     inputs = torch.cat([pixels for pixels, _, _ in batches])
     scenes = inputs[:, torch.arange(3) % args.channels].cpu()
     proxies = F.interpolate(F.avg_pool2d(inputs, args.shrink), scale_factor=args.shrink)
@@ -475,19 +470,17 @@ def train(args: Namespace, device: torch.device) -> None:
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
     autocast = common.autocast(args.precision, device)
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
-    run = common.RunFolder(args, fingerprint(data), best="top1", ids=identities(data))
+    run = common.RunFolder(args, fingerprint(data), best="top1")
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=optimizer, scaler=scaler)
     if args.init and run.step == 0:
-        weights, _ = common.read_weights(args.init)
-        common.take_weights(model, weights, args.init)
+        common.take_weights(model, args.init)
     if run.due(args.eval_every) and not run.evaluated:  # the run was stopped in this evaluation
         validate(model, data, run)
 
     steps = range(run.step + 1, args.steps + 1)
     plans = (step_plan(len(data["train"]), step, args) for step in steps)
-    batches = labelled_batches(data["train"], plans, args, device)
+    batches = labelled_batches(data["train"], plans, args)
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
         inputs, labels, _ = run.next_batch(batches)  # on a bad image, this saves the step before and ends the run
@@ -601,7 +594,7 @@ def decay_groups(weights: Iterable[Tensor], weight_decay: float) -> list[dict]:
 def use(model: Saccader, path: Path, args: Namespace) -> None:
     images = open_inputs(path, args)
     size = torch.tensor(image_shape(args)[1:])
-    results = collect(lambda inputs, _: model(inputs)[:2], images, args, next(model.parameters()).device)
+    results = collect(lambda inputs, _: model(inputs)[:2], images)
     if RANK != 0:
         return
     for index, (name, logits, centres) in enumerate(zip(images.names, *results, strict=True)):
@@ -640,9 +633,7 @@ def fixed_plans(images: "Images", indices: Tensor, args: Namespace) -> list[tupl
     return [(batch, draws[batch]) for batch in indices.split(batch_size) if len(batch)]
 
 
-def labelled_batches(
-    images: "Images", plans: Iterable[tuple], args: Namespace, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+def labelled_batches(images: "Images", plans: Iterable[tuple], args: Namespace) -> Iterator[tuple]:
     """Inputs, (B, objects) labels and the targets' centres if known, for each plan."""
 
     def pick(indices: Tensor, draws: Tensor) -> Tensor:
@@ -654,7 +645,7 @@ def labelled_batches(
 
     plans, ahead = itertools.tee(plans)  # the loader reads ahead
     jobs = (seeded(pick(indices, draws).flatten(), *keys) for indices, draws, *keys in ahead)
-    for (indices, draws, *_), (inputs, labels) in zip(plans, load(images, jobs, args.workers, device), strict=True):
+    for (indices, draws, *_), (inputs, labels) in zip(plans, load(images, jobs), strict=True):
         labels = labels.view(len(indices), -1)[:, : args.objects]
         centres = None
         if args.scenes:
@@ -984,7 +975,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1227,7 +1218,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1322,7 +1313,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1457,17 +1448,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1522,8 +1509,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1537,34 +1526,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

@@ -394,10 +394,9 @@ def add_fixed_noise(inputs: Tensor, indices: Tensor, sigma: float) -> Tensor:
 
 @torch.no_grad()
 def evaluate(model: VQVAE, samples: "Samples", args: Namespace) -> dict[str, float]:
-    device = model.log_scale.device
     means = common.Means()
-    counts = torch.zeros(model.quantizer.size, dtype=torch.long, device=device)  # of each code's uses
-    for indices, batch, _ in one_pass(samples, args, device):
+    counts = model.log_scale.new_zeros(model.quantizer.size, dtype=torch.long)  # of each code's uses
+    for indices, batch, _ in one_pass(samples):
         inputs, targets = split_samples(batch)
         inputs = add_fixed_noise(inputs, indices, args.noise)
         terms, _, codes = model(inputs, targets)
@@ -416,7 +415,7 @@ def evaluate(model: VQVAE, samples: "Samples", args: Namespace) -> dict[str, flo
 def reconstruction_grid(model: VQVAE, samples: "Samples", sigma: float) -> Tensor:
     """Three rows: what the encoder saw, the target, and the reconstruction."""
     indices = samples.images.spaced(12)
-    inputs, targets = split_samples(take(samples, indices, model.log_scale.device)[:, :1])
+    inputs, targets = split_samples(take(samples, indices)[:, :1])
     inputs = add_fixed_noise(inputs, indices, sigma)
     _, codes = model.encode(inputs)
     outputs = model.decode(model.quantizer.lookup(codes), inputs.shape[2:])
@@ -459,14 +458,13 @@ def build_model(args: Namespace, device: torch.device) -> VQVAE:
 def initialize(model: VQVAE, samples: "Samples", args: Namespace) -> None:
     """Take the weights of --init, if any, and start the quantiser from data unless they had it with its encoder."""
     if args.init:
-        weights, _ = common.read_weights(args.init)
-        fresh = common.take_weights(model, weights, args.init)
+        fresh = common.take_weights(model, args.init)
         if not any(name.startswith(("encoder", "quantizer")) for name in fresh):
             return
         if args.freeze:
             raise UserError(f"--freeze needs all of the encoder and codebook of {args.init}: give its sizes, too")
     chosen = torch.randperm(len(samples))[: samples.batch_size]
-    inputs, _ = split_samples(take(samples, chosen, model.log_scale.device))
+    inputs, _ = split_samples(take(samples, chosen))
     latents, _ = model.encode(inputs)
     latents = latents.flatten(0, 2)
     chosen = torch.randperm(len(latents))[: max(8192, model.quantizer.size)]
@@ -477,22 +475,12 @@ def initialize(model: VQVAE, samples: "Samples", args: Namespace) -> None:
 
 def build_adamw(model: VQVAE, args: Namespace) -> Optimizer:
     """AdamW, in which only kernels decay. Its fused form cannot mix sharded and whole tensors in a group."""
-    kernels = []
-    biases = []
-    whole = []  # never sharded
-    for name, weight in model.named_parameters():
-        if not weight.requires_grad:
-            continue
-        if not name.startswith(("encoder.", "decoder.")):
-            whole.append(weight)
-        elif weight.ndim == 4:
-            kernels.append(weight)
-        else:
-            biases.append(weight)
-    undecayed = [biases, whole] if args.shard == "fsdp" else [biases + whole]
-    groups: Any = [{"params": kernels, "weight_decay": args.weight_decay}]
-    groups += [{"params": weights} for weights in undecayed]
-    options: Any = {"lr": args.lr, "betas": (0.9, 0.95), "weight_decay": 0, "fused": True}
+    kinds = defaultdict(list)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            kinds[args.weight_decay if weight.ndim == 4 else 0, type(weight)].append(weight)
+    groups: Any = [{"params": weights, "weight_decay": decay} for (decay, _), weights in kinds.items()]
+    options: Any = {"lr": args.lr, "betas": (0.9, 0.95), "fused": True}
     if args.shard == "zero":
         return ZeroRedundancyOptimizer(groups, torch.optim.AdamW, **options)
     return torch.optim.AdamW(groups, **options)
@@ -530,10 +518,9 @@ def train(args: Namespace, device: torch.device) -> None:
     autocast = common.autocast(args.precision, device)
     clip = clip_sharded if args.shard == "fsdp" else nn.utils.clip_grad_norm_
 
-    # By the fingerprint and the ids, a resume notices changed data, and trained images that have moved into val.
     sources = {split: samples.images for split, samples in data.items()}
     clean = {split: samples.clean for split, samples in data.items()}
-    run = common.RunFolder(args, fingerprint(sources, clean), best="psnr", ids=identities(sources))
+    run = common.RunFolder(args, fingerprint(sources, clean), best="psnr")
     parts = {"live": live} if args.swa else {}
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
     run.resume(model=model, optimizer=Moments(live, optimizer), scaler=scaler, **parts)
@@ -545,7 +532,7 @@ def train(args: Namespace, device: torch.device) -> None:
 
     steps = range(run.step + 1, args.steps + 1)
     make_batches = patch_batches if args.patch else training_batches
-    batches = make_batches(data["train"], steps, args, device)
+    batches = make_batches(data["train"], steps, args)
     revived = torch.zeros(live.quantizer.size, dtype=torch.bool, device=device)
     for step in steps:
         run.begin_step(step)  # SIGTERM and Ctrl-C now wait for the end of the step
@@ -774,7 +761,8 @@ class Samples(Dataset):
         self.sources = [images] if clean is images else [images, clean]
         if side:
             self.sources = [source.unscaled(FULL_SIZE) for source in self.sources]
-        self.small = self.sources[0].small  # these two tell the loader how to go about it
+        self.args = images.args  # these three tell the loader how to go about it
+        self.small = self.sources[0].small
         self.batch_size = math.ceil(images.batch_size / (FIXED_PATCHES if side else 1))
 
     def __len__(self) -> int:
@@ -826,7 +814,7 @@ def pair_up(data: "Splits", args: Namespace) -> dict[str, Samples]:
     return {split: Samples(data[split], clean[split], args.patch) for split in data}
 
 
-def patch_batches(samples: Samples, steps: range, args: Namespace, device: torch.device) -> Iterator[tuple]:
+def patch_batches(samples: Samples, steps: range, args: Namespace) -> Iterator[tuple]:
     """Like training_batches. Decoding is slow, so a row of the batch stays with one image for many steps."""
     count = args.patches_per_image
     samples = copy.copy(samples)
@@ -842,7 +830,7 @@ def patch_batches(samples: Samples, steps: range, args: Namespace, device: torch
                 jobs[row] = [(int(indices[own_row]), (args.seed, "patches", turn, row))]
         return jobs
 
-    loaded = load(samples, (job for step in steps for job in new_images(step).values()), args.workers, device)
+    loaded = load(samples, (job for step in steps for job in new_images(step).values()))
     rows = {}
     for step in steps:
         for row in new_images(step):
@@ -905,7 +893,7 @@ def origin_of(model: VQVAE) -> int:
 
 
 def write_codes(model: VQVAE, images: "Images", args: Namespace) -> None:
-    encoded = map_batches(lambda inputs, _: encode_in_strips(model, inputs), images, args, model.log_scale.device)
+    encoded = map_batches(lambda inputs, _: encode_in_strips(model, inputs), images)
     grids, sizes = zip(*encoded, strict=True)
     is_uniform = len(torch.cat(sizes).unique(dim=0)) == 1
     arrays: dict[str, Any] = {"codes": np.concatenate(grids, axis=0 if is_uniform else None)}  # or else flat
@@ -960,7 +948,7 @@ def use(model: VQVAE, trained_size: Any, args: Namespace) -> None:
             return decode_in_strips(model, *encode_in_strips(model, inputs))
 
         names = images.names
-        batches = map_batches(reconstruct, images, args, model.log_scale.device)
+        batches = map_batches(reconstruct, images)
     write_pictures(args.to or "reconstructions", names, itertools.chain.from_iterable(batches), args.use)
 
 
@@ -1195,7 +1183,7 @@ def as_images(dataset: Any, args: Namespace) -> Images:
     if first.is_floating_point() and not 0 <= first.min() <= first.max() <= 1:
         common.remark("warning: the Dataset has values outside 0 to 1, to which pictures and pixel metrics are clipped")
     args.channels, *size = first.shape
-    args.image_size = args.image_size or size
+    common.fill_in(args, image_size=size)
     return OwnImages(dataset, np.arange(len(dataset)), labels, args, ids)
 
 
@@ -1438,7 +1426,7 @@ def read_named_set(name: str, train: bool, args: Namespace) -> Images:
                 images = np.frombuffer(pixels.read(), np.uint8, offset=16).reshape(-1, 28, 28)
                 labels = np.frombuffer(numbers.read(), np.uint8, offset=8)
         else:
-            if args.download and os.getenv("LOCAL_RANK", "0") == "0":
+            if args.download and common.LOCAL_RANK == 0:
                 dataset(args.data_dir, download=True)
             common.from_all_ranks(None, patient=True)  # the others wait for that download
             dataset = dataset(args.data_dir, train)
@@ -1533,7 +1521,7 @@ def choose_shape(images: Images, args: Namespace, photo_size: int) -> None:
     pictures = common.progress(images.pictures(indices, 32), "looking for colour")
     must_look = "channels" not in args and getattr(images.source, "shape", ())[3:] != (1,)
     has_colour = must_look and any(np.diff(np.asarray(picture)).any() for picture in pictures)
-    vars(args).setdefault("channels", 3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
+    common.fill_in(args, channels=3 if any(common.from_all_ranks(has_colour, patient=True)) else 1)
     if args.image_size:
         return
     sizes = {picture.size for picture in images.pictures(images.spaced(200), 129)}  # still past 128 if the original is
@@ -1668,17 +1656,13 @@ def scored_split(data: Splits) -> str:
     return next(split for split in ("test", "val", "train", "all") if split in data)
 
 
-def fingerprint(*datasets: Splits) -> int:
-    """A number that changes when the images or their labels do. Each rank reads a few, so unlike disks are noticed."""
+def fingerprint(data: Splits, *others: Splits) -> tuple[int, dict[str, Tensor]]:
+    """A checksum of all these images and labels, and the ids of `data`. Each rank reads a few, in case disks differ."""
     numbers = []
-    for images in itertools.chain(*map(dict.values, datasets)):
-        sample = take(images, images.spaced(10), torch.device("cpu")).numpy().tobytes()
-        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample), images.labels.tolist()))
-    return common.hash32(numbers)
-
-
-def identities(data: Splits) -> dict[str, Tensor]:
-    return {split: torch.from_numpy(images.ids) for split, images in data.items()}
+    for images in itertools.chain(*map(dict.values, [data, *others])):
+        sample, _ = next(read_batches(images.__getitem__, [seeded(images.spaced(10))], 0))
+        numbers.append((zlib.crc32(images.ids), zlib.crc32(sample.tobytes()), images.labels.tolist()))
+    return common.hash32(numbers), {split: torch.from_numpy(images.ids) for split, images in data.items()}
 
 
 @dataclass
@@ -1733,8 +1717,10 @@ def read_all(read: Callable, count: int, args: Namespace) -> list[np.ndarray]:
     return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
-def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The images and the labels of each batch of jobs, on the device. Bytes become floats from 0 to 1."""
+def load(dataset: Any, jobs: Iterable[list]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The images and the labels of each batch of jobs, on this rank's device. Bytes become floats from 0 to 1."""
+    device = common.current_device()
+    workers = dataset.args.workers
     if dataset.small and (device.type == "cpu" or isinstance(jobs, list)):
         workers = 0  # the images are decoded already, and only a GPU's training would wait for the rest
     for stacked, labels in read_batches(dataset.__getitem__, jobs, workers):
@@ -1748,34 +1734,34 @@ def load(dataset: Any, jobs: Iterable[list], workers: int, device: torch.device)
         yield images, torch.from_numpy(labels).to(device, non_blocking=True)
 
 
-def take(dataset: Any, indices: Tensor, device: torch.device) -> Tensor:
+def take(dataset: Any, indices: Tensor) -> Tensor:
     """The images of one batch. Like any loading it may use the generators, so seed them afterwards."""
-    images, _ = next(load(dataset, [seeded(indices)], 0, device))
+    images, _ = next(load(dataset, [seeded(indices)]))
     return images
 
 
-def training_batches(dataset: Any, steps: range, args: Namespace, device: torch.device) -> Iterator:
+def training_batches(dataset: Any, steps: range, args: Namespace) -> Iterator:
     """This rank's images and labels at each of these steps."""
 
     def jobs(step: int) -> list:
         return seeded(common.batch_indices(len(dataset), args.batch_size, args.seed, step), args.seed, step)
 
-    return load(dataset, map(jobs, steps), args.workers, device)
+    return load(dataset, map(jobs, steps))
 
 
-def one_pass(dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Iterator:
+def one_pass(dataset: Any, indices: Any = None) -> Iterator:
     """The indices, images and labels of this rank's batches: the ranks take them in turn, and nothing is padded."""
     indices = torch.arange(len(dataset)) if indices is None else indices
     batches = list(filter(len, indices.split(dataset.batch_size)))[RANK::WORLD]
-    loaded = load(dataset, list(map(seeded, batches)), args.workers, device)
+    loaded = load(dataset, list(map(seeded, batches)))
     for batch, (images, labels) in zip(common.progress(batches, f"{len(indices):,} images"), loaded, strict=True):
         yield batch, images, labels
 
 
-def map_batches(function: Callable, dataset: Any, args: Namespace, device: torch.device, indices: Any = None) -> Any:
+def map_batches(function: Callable, dataset: Any, indices: Any = None) -> Iterator:
     """The tensors that function(images, labels) makes of each batch, in order and on every rank's CPU."""
     count = len(dataset if indices is None else indices)
-    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, args, device, indices))
+    own = (list(map(Tensor.cpu, function(*batch))) for _, *batch in one_pass(dataset, indices))
     return common.in_turn(own, math.ceil(count / dataset.batch_size), f"{count:,} images")
 
 

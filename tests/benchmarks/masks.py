@@ -22,7 +22,7 @@ def bits_of(file, queries, device):
     model.load_state_dict(torch.load(file)["model"])
     images, bits = data.get("test") or data["val"], []
     for indices in torch.arange(len(images)).split(32):
-        values = train_mac.to_levels(train_mac.take(images, indices, device), args)
+        values = train_mac.to_levels(train_mac.take(images, indices), args)
         bits.append(sum(train_mac.query_bits(model, values, indices, n, args) for n in range(queries)) / queries)
     return torch.cat(bits, 1)
 

@@ -87,7 +87,7 @@ def test_worker_crops_depend_on_seed_and_image_alone_and_see_the_whole_photograp
     args = settings(channels=1, image_size=64, crop=0.08, flip=False)
     crops = script.training_set(script.Images(tmp_path, np.array(["wide.png"] * 40), np.zeros(40), args), args)
     jobs = [script.seeded(torch.tensor(indices), seed) for indices, seed in [(range(40), 7), ([3], 7), (range(40), 8)]]
-    batch, alone, other = (images for images, _ in script.load(crops, jobs, 0, torch.device("cpu")))
+    batch, alone, other = (images for images, _ in script.load(crops, jobs))
     assert batch.shape == (40, 1, 64, 64) and torch.equal(alone[0], batch[3])
     assert not torch.equal(batch[0], batch[1]) and not torch.equal(other, batch)
     assert batch.min() < 20 / 255 and batch.max() > 235 / 255  # a centre crop would span only 53 to 203

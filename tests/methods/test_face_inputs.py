@@ -244,7 +244,7 @@ def test_packed_pairs_score_as_their_list_does(protocol, arrays, files, tmp_path
     for file in ("lfw.bin", "lfw.txt"):
         args = Namespace(data=tmp_path, pairs=[tmp_path / file], classes=[], channels=3, image_size=16)
         vars(args).update(embedding=8, workers=0, pixel_range=None, centre_crop=False, eval=True, check_data=False)
-        metrics.append(face.evaluate(model, face.open_sets({}, args)["val"], args)[0])
+        metrics.append(face.evaluate(model, face.open_sets({}, args)["val"])[0])
     assert metrics[0] == metrics[1]
 
 
@@ -254,7 +254,7 @@ def test_streamed_pairs_are_not_taken_for_a_packs_records(files, tmp_path, monke
     (tmp_path / "lfw.bin").write_bytes(pickle.dumps((list(files.values())[:4], [True, False])))
     splits = {"train": read_pack(tmp_path / ".pack" / "train.rec")}
     splits["val"] = face.read_pairs(tmp_path / "lfw.bin", settings(tmp_path)).images
-    assert not torch.isin(*face.identities(face.prepare(splits, splits["train"].args)).values()).any()
+    assert not torch.isin(*face.fingerprint(face.prepare(splits, splits["train"].args))[1].values()).any()
 
 
 def test_a_list_may_lie_elsewhere_or_come_from_another_machine(files, tmp_path):

@@ -17,7 +17,6 @@ import train_vqvae as vq
 SCRIPT = "train_vqvae.py"
 TINY = "--width 8 --codes 16 --code-width 4 --downsample 2 --precision fp32 --workers 0"
 SIZES = [(33, 50), (41, 20), (5, 7), (8, 8), (6, 30)]  # some are smaller than a patch
-CPU = torch.device("cpu")
 
 
 def located(index, height, width):
@@ -65,14 +64,14 @@ def test_an_image_is_decoded_once_for_many_steps_and_any_start_gives_the_same_ba
     patches, args = patches_of(tmp_path, 4), SimpleNamespace(batch_size=4, seed=0, workers=0, patches_per_image=8)
     read_image, reads, batches, totals = vq.read_image, [], [], []
     monkeypatch.setattr(vq, "read_image", lambda file, *rest: reads.append(file) or read_image(file, *rest))
-    for batch, _ in vq.patch_batches(patches, range(1, 25), args, CPU):
+    for batch, _ in vq.patch_batches(patches, range(1, 25), args):
         batches.append(vq.split_samples(batch)[0])
         totals.append(len(reads) // 2)
     # The first batch, whose first sample shows that it draws and is read again; then one pair in every second step.
     assert totals == [5 + step // 2 for step in range(24)]
     corners = (255 * torch.cat(batches)[:, :, 0, 0]).round()
     assert len(corners.unique(dim=0)) == 24 * 4 and len(corners[:, 2].unique()) == 12
-    later = [vq.split_samples(batch)[0] for batch, _ in vq.patch_batches(patches, range(12, 25), args, CPU)]
+    later = [vq.split_samples(batch)[0] for batch, _ in vq.patch_batches(patches, range(12, 25), args)]
     assert torch.equal(torch.cat(later), torch.cat(batches[11:]))
 
 

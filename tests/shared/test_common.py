@@ -60,7 +60,7 @@ def test_auto_takes_bf16_only_where_it_is_native(flags, expected, monkeypatch):
 @pytest.mark.parametrize(("best", "step", "stale"), [("-loss", 2, 2), ("loss", 1, 3), ("absent", None, 4)])
 def test_best_follows_val_alone(best, step, stale, group, tmp_path):
     run = common.RunFolder(
-        train_vqvae.parse_args(f"--steps 4 --out {tmp_path}".split()), 0, best, {"train": torch.arange(2)}
+        train_vqvae.parse_args(f"--steps 4 --out {tmp_path}".split()), (0, {"train": torch.arange(2)}), best
     )
     run.resume(model=torch.nn.Linear(1, 1))
     for now, loss in enumerate([1.0, 0.8, 0.9, 0.85], 1):
@@ -114,7 +114,7 @@ def test_slow_steps_show_between_rows_and_a_row_shows_every_term(group, tmp_path
     clock = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     run = common.RunFolder(
-        train_vqvae.parse_args(f"--steps 3 --out {tmp_path}".split()), 0, None, {"train": torch.arange(2)}
+        train_vqvae.parse_args(f"--steps 3 --out {tmp_path}".split()), (0, {"train": torch.arange(2)}), None
     )
     run.resume(model=torch.nn.Linear(1, 1))
     for step in (1, 2, 3):
@@ -130,7 +130,7 @@ def test_slow_steps_show_between_rows_and_a_row_shows_every_term(group, tmp_path
 
 def test_init_gives_counts_and_a_few_names(capsys):
     model = torch.nn.Sequential(*[torch.nn.Linear(1, 1) for _ in range(30)])
-    common.take_weights(model, dict(list(model.state_dict().items())[:5]) | {"spare": torch.ones(1)}, "file")
+    common.take_weights(model, "file", dict(list(model.state_dict().items())[:5]) | {"spare": torch.ones(1)})
     taken, fresh, unused = capsys.readouterr().out.splitlines()
     assert "5 tensors taken" in taken and "1 tensors in the file but unused: spare" in unused
     assert "55 tensors left as initialised: 2.bias, " in fresh and len(fresh) < 120

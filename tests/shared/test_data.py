@@ -67,7 +67,7 @@ def test_clutter_and_links_change_nothing_and_are_counted(tmp_path, capsys):
     (messy / "cat").symlink_to(tmp_path / "elsewhere")
     (messy / "ant" / "loop").symlink_to(messy)
     expected, found = open_data(clean), open_data(messy)
-    assert script.fingerprint(found) == script.fingerprint(expected)
+    assert script.fingerprint(found)[0] == script.fingerprint(expected)[0]
     assert found["train"].labels.tolist() == ["ant", "ant", "bee", "bee", "cat", "cat"]
     assert "1 .db, 2 .heic, 3 hidden" in capsys.readouterr().err
 
@@ -189,9 +189,9 @@ def test_cifar_layout(tmp_path, monkeypatch):
 
 def test_the_fingerprint_sees_a_replaced_image_of_the_same_size(tmp_path):
     write_image(tmp_path / "a.bmp", COLOUR)
-    before = script.fingerprint(open_data(tmp_path))
+    before = script.fingerprint(open_data(tmp_path))[0]
     write_image(tmp_path / "a.bmp", COLOUR[::-1])
-    assert script.fingerprint(open_data(tmp_path)) != before
+    assert script.fingerprint(open_data(tmp_path))[0] != before
 
 
 def test_real_photographs(real_data, capsys):

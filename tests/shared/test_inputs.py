@@ -19,7 +19,6 @@ import train_classifier as script
 from common import UserError
 
 pytestmark = pytest.mark.usefixtures("group")
-CPU = torch.device("cpu")
 PATTERN = np.random.RandomState(0).randint(0, 256, (2, 3, 3)).repeat(16, 0).repeat(16, 1).astype(np.uint8)
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
@@ -335,10 +334,10 @@ def test_test_alone_can_be_scored_but_not_trained_on(tmp_path):
 
 def test_workers_share_a_mapped_array_whatever_the_start_method(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", class_images(4, 0)[0])
-    images = script.open_inputs(tmp_path / "a.npy", settings(None, channels=3, image_size=16))
+    images = script.open_inputs(tmp_path / "a.npy", settings(None, channels=3, image_size=16, workers=1))
     monkeypatch.setattr(
         multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
     )
     monkeypatch.setattr(np.memmap, "__reduce_ex__", lambda *_: pytest.fail("the array was copied"), raising=False)
-    ((pixels, _),) = script.load(images, iter([script.seeded(torch.arange(4))]), 1, CPU)
+    ((pixels, _),) = script.load(images, iter([script.seeded(torch.arange(4))]))
     assert torch.equal(pixels.permute(0, 2, 3, 1), torch.tensor(images.source) / 255)
