@@ -265,11 +265,11 @@ def _shuffled(count: int, seed: int, epoch: int) -> Tensor:
 def batch_indices(count: int, batch_size: int, seed: int, step: int) -> Tensor:
     """This rank's samples at a step (from 1). Shuffled epochs are laid end to end and cut into global batches."""
     epoch, start = divmod((step - 1) * batch_size, count)
-    batch = _shuffled(count, seed, epoch)[start : start + batch_size]
+    batch = _shuffled(count, seed, epoch)[start:]
     while len(batch) < batch_size:
         epoch += 1
-        batch = torch.cat([batch, _shuffled(count, seed, epoch)[: batch_size - len(batch)]])
-    return shard(batch.clone())
+        batch = torch.cat([batch, _shuffled(count, seed, epoch)])
+    return shard(batch[:batch_size].clone())
 
 
 def shard(rows: Tensor) -> Tensor:
@@ -483,7 +483,9 @@ def load_checkpoint(file: str | Path, script: str | None = None) -> dict[str, An
         raise UserError(f"{file} {_why_unreadable(Path(file), error)}") from None
     if not isinstance(saved, dict):
         raise UserError(f"{file} holds a {type(saved).__name__}, not a dict: give a checkpoint or a state dict")
-    if "script" in saved and saved.get("format", 0) > FORMAT:
+    if "format" not in saved:
+        saved.pop("script", None)  # another program's word; from here on it says that the file is ours
+    if "script" in saved and saved["format"] > FORMAT:
         raise UserError(f"{file} has format {saved['format']}, newer than {FORMAT}: update the scripts")
     if script and saved.get("script") != script:
         writer = f"{saved['script']}.py" if "script" in saved else "another program"
@@ -517,20 +519,14 @@ def read_weights(file: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     saved = load_checkpoint(file)
     if "script" in saved:
         return saved["model"], saved["args"]
-    while True:
-        tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
-        inner = [saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)]
-        if not inner:
-            break
-        saved = inner[0]
+    while any(isinstance(saved.get(key), dict) for key in WEIGHT_KEYS):
+        saved = next(saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict))
+    tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
     if not any(tensor.ndim for tensor in tensors.values()):
         raise UserError(f"--init {file} has no weights that are known by its keys, {list(saved)}: save a state dict")
-    weights = {}
-    has_backbone = any("backbone." in name for name in tensors)  # beside which lie the heads of pretraining
-    for name, tensor in tensors.items():
-        if "backbone." in name or not has_backbone:
-            weights[re.sub(r"^((module|model|net|backbone)\.|_orig_mod\.)+|_orig_mod\.", "", name)] = tensor
-    return weights, {}
+    backbone = [name for name in tensors if "backbone." in name]  # beside which lie the heads of pretraining
+    prefixes = r"^((module|model|net|backbone)\.|_orig_mod\.)+|_orig_mod\."
+    return {re.sub(prefixes, "", name): tensors[name] for name in backbone or tensors}, {}
 
 
 def take_weights(model: nn.Module, file: str, weights: dict[str, Any] | None = None) -> list[str]:
@@ -742,7 +738,7 @@ class RunFolder:
         if RANK == 0:
             self._lock()
             self._claim()
-        dist.all_reduce(torch.zeros(1))  # nobody reads last.pt before the lock is held
+        from_all_ranks(None)  # nobody reads last.pt before the lock is held
         file = Path(self.args.checkpoint) if self.args.checkpoint and not last.exists() else last
         checksums = zipfile.is_zipfile(file) and hash32([part.CRC for part in zipfile.ZipFile(file).infolist()])
         if len(set(from_all_ranks((checksums, self.state["data"])))) > 1:
@@ -782,7 +778,7 @@ class RunFolder:
             folders = (self.folder / f"earlier-{number}" for number in itertools.count(1))
             aside = next(folder for folder in folders if not folder.exists())
             aside.mkdir()
-            for name in sorted(names, key="config.json".__eq__):  # last, since it says whose the others are
+            for name in sorted(names, key=lambda name: name == "config.json"):  # last: it says whose the others are
                 (self.folder / name).rename(aside / name)
             say(f"--fresh: the earlier run is now in {aside}")
         elif checkpoints and "last.pt" not in names and not goes_on_here:
@@ -803,8 +799,9 @@ class RunFolder:
                 raise UserError(f"{args.script}.py was edited since {file} was saved: {remedy}")
             if "init" in state and self.state.get("init", state["init"]) != state["init"]:
                 raise UserError(f"--init {args.init} has changed since this run began: {remedy}")
-        same_data = state["data"] == self.state["data"]
-        if state.pop("data") is None:  # no fingerprint, but perhaps ids
+        checksum = state.pop("data")  # from now on, that of the present data counts
+        same_data = checksum == self.state["data"]
+        if checksum is None:  # but it may have ids
             same_data = torch.equal(state.get("trained", self.state["trained"]), self.state["trained"])
         for key in args.experiment:
             moved = same_data and isinstance(getattr(args, key), Path)  # a Path says where the data lies
@@ -1021,7 +1018,8 @@ def _on_cpu(state: Any) -> Any:
     """So that plain torch.load opens it where there is no GPU."""
     if isinstance(state, dict):
         state = copy.copy(state)  # which keeps a state dict's metadata
-        state.update((name, _on_cpu(value)) for name, value in list(state.items()))
+        for name in state:
+            state[name] = _on_cpu(state[name])
     return state.to("cpu") if isinstance(state, Tensor) else state  # with its strides, which a fused optimiser needs
 
 

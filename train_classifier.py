@@ -156,7 +156,7 @@ def build_datasets(args: Namespace) -> dict[str, Any]:
     return label_by_table(find_splits(args.data, args), args)
 
 
-def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Any]]:
+def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Tensor]]:
     """The data and starting weights. Chooses the settings that depend on them: `args` does not change after this."""
     least = 2 * WORLD * args.accumulate
     if args.batch_size < least:
@@ -169,7 +169,7 @@ def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Any]]:
     if args.pretrained:
         common.fill_in(args, model="resnet18")
     resumed = "classes" in args  # no flag sets them, so they came from a checkpoint
-    weights = read_init(args) if trained and not resumed else {}
+    weights, their_classes = read_init(args) if trained and not resumed else ({}, None)
     common.fill_in(args, model="small")
     is_torchvision = args.model not in OWN_MODELS
     common.refuse_idle(args, "width" if is_torchvision else "small_stem", f"on --model {args.model}")
@@ -205,6 +205,8 @@ def open_experiment(args: Namespace) -> tuple["Splits", dict[str, Any]]:
         raise UserError(f"{args.data} has the single class {args.classes[0]}: give a folder that holds at least two")
     if args.patience and "val" not in data:
         raise UserError("--patience needs a val split: raise --val-fraction")
+    if their_classes != args.classes:  # a head is taken only if it was trained on the same ones
+        weights = {name: value for name, value in weights.items() if not name.startswith("head.")}
     return data, weights
 
 
@@ -721,18 +723,15 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
     return {re.sub(r"(denselayer\d+\.\w+)\.([12])", r"\1\2", key): value for key, value in weights.items()}
 
 
-def read_init(args: Namespace) -> dict[str, Any]:
-    """The weights to start from, under this model's names. Also sets in `args` what they tell of their encoder.
-
-    The key "classes" holds their class names, by which take_encoder decides whether their head fits.
-    """
+def read_init(args: Namespace) -> tuple[dict[str, Tensor], Any]:
+    """The weights to start from, under this model's names, and their classes. Fills in `args` for their encoder."""
     weights, settings = common.read_weights(args.init) if args.init else (read_pretrained(args.model), {})
     if not settings:  # another program's
         settings = {"small_stem": has_small_stem(weights), "published": True}
         weights = {f"encoder.{name}": value for name, value in weights.items()}
     for name in ("model", "width", "small_stem", "image_size", "published"):
         common.fill_in(args, **{name: settings.get(name)})
-    return weights | {"classes": settings.get("classes")}
+    return weights, settings.get("classes")
 
 
 def has_small_stem(weights: dict[str, Tensor]) -> bool:
@@ -740,16 +739,14 @@ def has_small_stem(weights: dict[str, Tensor]) -> bool:
     return weights.keys() >= {"conv1.weight", "layer1.0.conv1.weight"} and weights["conv1.weight"].shape[-1] == 3
 
 
-def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> bool:
-    """The encoder must fit exactly. The head is taken only if it was trained on the same classes: returns whether."""
+def take_encoder(model: nn.Module, weights: dict[str, Tensor], args: Namespace) -> bool:
+    """The encoder must fit exactly. Returns whether the weights had a head for it too."""
 
     def encoder_shapes(state: dict) -> dict:
         """Without BatchNorm's scalar counters, which old files lack."""
         return {name: value.shape for name, value in state.items() if name.startswith("encoder.") and value.ndim}
 
     source = args.init or "--pretrained"
-    if weights.pop("classes", None) != args.classes:
-        weights = {name: value for name, value in weights.items() if not name.startswith("head.")}
     own = encoder_shapes(model.state_dict())
     given = encoder_shapes(weights)
     unfit = [name for name in own if given.get(name) != own[name]]
@@ -762,9 +759,9 @@ def take_encoder(model: nn.Module, weights: dict[str, Any], args: Namespace) -> 
     return "head.weight" not in common.take_weights(model, source, weights)
 
 
-def gentle_rate(weights: dict[str, Any]) -> float:
+def gentle_rate(weights: dict[str, Tensor]) -> float:
     """An Adam rate in proportion to the weights, whose size differs tenfold between the recipes that train them."""
-    sizes = [value.float().std().item() for value in weights.values() if getattr(value, "ndim", 0) > 1]
+    sizes = [value.float().std().item() for value in weights.values() if value.ndim > 1]
     return float(f"{0.003 * np.median(sizes or [0]):.1g}")
 
 
@@ -959,7 +956,7 @@ def class_names(images: "Images") -> list[str]:
 
 
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
-    """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
+    """Make the samples carry their class's number, and return them all. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
     if "" in names and isinstance(images.source, Path):
         loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
@@ -1060,79 +1057,77 @@ def file_finder(files: list[str]) -> Callable[[str], list[str]]:
     return find
 
 
-def choose_column(headings: list[str], candidates: list[int], choice: str | None, flag: str) -> int:
-    """The column that `flag` chose by its heading or its number from 1, or else the only candidate."""
+def choose_column(headings: list[str], possible: Iterable[int], likely: list[int], choice: str, flag: str) -> int:
+    """The possible column that `flag` chose by its heading or its number from 1, or else the only likely one."""
     if choice:
-        candidates = [column for column, heading in enumerate(headings) if choice in (heading, str(column + 1))]
-    if len(candidates) != 1:
+        likely = [column for column in possible if choice in (headings[column], str(column + 1))]
+    if len(likely) != 1:
         columns = ", ".join(f"{number} ({cell:.30})" for number, cell in enumerate(headings, 1))
         raise UserError(f"the table of --labels has the columns {columns}: choose with {flag}, by heading or number")
-    return candidates[0]
+    return likely[0]
 
 
 def match_table(files: list[str], known: set[str], args: Namespace) -> dict[str, tuple[str, str, str]]:
     """The label, the split and the group of each file that has a row. `known` has the classes that folders give."""
     rows = read_table(Path(args.labels)) if args.old_rules else read_tables(Path(args.labels))
     find = file_finder(files)
-    hits = [sum(bool(find(cell)) for cell in set(cells)) for cells in zip(*rows, strict=True)]
-    if len(hits) < 2 or not any(hits):
+    hits = Counter(column for column, cells in enumerate(zip(*rows, strict=True)) for cell in set(cells) if find(cell))
+    if not hits or len(rows[0]) < 2:
         form = "file names in one column and labels in another, parted by commas, semicolons, tabs or spaces"
         raise UserError(f"--labels {args.labels} labels no image of {args.data}: it needs {form}")
-    headings = max(rows[:10], key=lambda row: sum(map(bool, row)))  # not a title
-    candidates = [column for column, count in enumerate(hits) if 2 * count > max(hits)]  # a label may name a file
-    file_column = choose_column(headings, candidates, args.file_column, "--file-column")
-    matched = [row for row in rows if find(row[file_column])]  # which leaves out a title and a header
-    values = {column: set(cells) - {""} for column, cells in enumerate(zip(*matched, strict=True))}
-    filled = [column for column in values if values[column] and column != file_column]
+    headings = max(rows[:10], key=np.count_nonzero)  # not a title
+    likely = [column for column in hits if 2 * hits[column] > max(hits.values())]  # a label may name a file by chance
+    file_column = choose_column(headings, hits, likely, args.file_column, "--file-column")
 
-    titled = [column for column in filled if headings[column].lower() in ("split", "set", "subset", "partition")]
-    splits = [column for column in filled if len(named_splits(values[column])) + (column in titled) > 1]
-    if args.old_rules:
-        splits = []
-    others = [column for column in filled if column not in splits]
-    if not others:
-        raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
-    label_of = label_reader(matched, headings, others, known, args)
-    labels = set(map(label_of, matched)) - {""}
-    groups = [column for column in filled if re.fullmatch(GROUP_HEADING, headings[column].lower())]
-    groups = [column for column in groups if values[column] != labels]
-    groups.sort(key=lambda column: len(values[column]))  # a patient may have several lesions
+    # The rows that name a file, which a title and a header do not, become four columns.
+    matched = [row for row in rows if find(row[file_column])]
+    columns = {column: cells for column, cells in enumerate(zip(*matched, strict=True)) if any(cells)}
+    names = columns.pop(file_column)
+    sides = ("train",) * len(names)
+    for column in reversed(list(columns)):  # so the first of several counts
+        is_titled = headings[column].lower() in ("split", "set", "subset", "partition")
+        if len(named_splits(set(columns[column]))) + is_titled > 1 and not args.old_rules:
+            sides = columns.pop(column)
+    labels = choose_labels(matched, headings, columns, known, args)
+    groupings = [cells for column, cells in columns.items() if re.fullmatch(GROUP_HEADING, headings[column].lower())]
+    groupings = [cells for cells in groupings if cells != labels]
+    groups = min(groupings, key=lambda cells: len(set(cells)), default=[""] * len(names))  # patients, not lesions
 
     found: dict[str, tuple[str, str, str]] = {}
-    for row in filter(label_of, matched):
-        file, *alike = find(row[file_column])
+    for name, label, side, group in zip(names, labels, sides, groups, strict=True):
+        if not label:
+            continue
+        file, *alike = find(name)
         if alike:
             remedy = "name the folder in the table, or give --data the one folder that it is about"
-            raise UserError(f"{row[file_column]} in {args.labels} may be {file} or {alike[0]}: {remedy}")
-        split = re.search(f"(?<![a-z]){SPLIT_LIKE}", row[splits[0]].lower() if splits else "train")
+            raise UserError(f"{name} in {args.labels} may be {file} or {alike[0]}: {remedy}")
+        split = re.search(f"(?<![a-z]){SPLIT_LIKE}", side.lower())
         if not split:
-            raise UserError(f"{args.labels} has {file} in the split `{row[splits[0]]}`: call it train, val or test")
-        group = row[groups[0]] if groups else ""
-        entry = label_of(row), split[1], group or file
+            raise UserError(f"{args.labels} has {file} in the split `{side}`: call it train, val or test")
+        entry = label, split[1], group or file
         if found.setdefault(file, entry) != entry:
             raise UserError(f"{args.labels} has {file} as both {found[file]} and {entry}: keep one of the rows")
-    if not found:
-        raise UserError(f"--labels {args.labels} labels no image: check --label-column and --file-column")
-    start = next(index for index, row in enumerate(rows) if row == matched[0] or label_of(row) in labels)  # no header
-    lost = len(rows) - start - len(matched)
+    values = set().union(*columns.values()) - {""}
+    body = itertools.dropwhile(values.isdisjoint, rows)  # a title and a header have none of them
+    lost = sum(not find(row[file_column]) for row in body)
     common.remark(f"{args.labels}: labels for {len(found):,} images; {lost:,} rows without a file")
     return found
 
 
-def label_reader(rows: list, headings: list[str], columns: list[int], known: set[str], args: Namespace) -> Callable:
-    """A function that gives a row's label, from one of these columns, or from the heading if they are one-hot."""
-
-    def marked_heading(row: list[str]) -> str:
-        marked = [headings[column] for column in columns if row[column] in ("1", "1.0")]
-        return marked[0] if len(marked) == 1 else ""
-
-    is_binary = {row[column] for row in rows for column in columns} <= {"", "0", "0.0", "1", "1.0"}
-    is_one_hot = sum(map(bool, map(marked_heading, rows))) > 0.8 * (len(rows) - 1)  # independent columns have fewer
-    if is_binary and is_one_hot and len(columns) != 1 and headings not in rows and not args.label_column:
-        return marked_heading
-    familiar = [column for column in columns if {row[column] for row in rows} <= {*known, ""}]
-    column = choose_column(headings, familiar or columns, args.label_column, "--label-column")
-    return lambda row: row[column] if column in columns else ""
+def choose_labels(rows: list, headings: list[str], columns: dict, known: set[str], args: Namespace) -> tuple:
+    """Each row's label: the cells of one of these columns, or the marked heading if they are one-hot."""
+    if not columns:
+        raise UserError(f"--labels {args.labels} has nothing beside the names of the files: fill in their labels")
+    marks = [column for column in columns if not re.fullmatch(GROUP_HEADING, headings[column].lower())]
+    is_binary = {cell for column in marks for cell in columns[column]} <= {"", "0", "0.0", "1", "1.0"}
+    if is_binary and len(marks) > 1 and headings not in rows and not args.label_column:
+        marked = [[headings[column] for column in marks if row[column] in ("1", "1.0")] for row in rows]
+        labels = tuple(names[0] if len(names) == 1 else "" for names in marked)
+        if np.count_nonzero(labels) > 0.8 * (len(rows) - 1):  # independent columns have fewer
+            return labels
+    familiar = [column for column in columns if set(columns[column]) <= {*known, ""}]
+    column = choose_column(headings, columns, familiar or list(columns), args.label_column, "--label-column")
+    return columns[column]
 
 
 def label_by_table(splits: "Splits", args: Namespace) -> "Splits":
@@ -1208,6 +1203,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs       the Images that a trained model is used on
 #   training_batches  this rank's images and labels at each step, from a DataLoader
 #   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
+# args.old_rules marks a run of an earlier release, which must keep the splits and the classes that it was trained on.
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLITS = ("train", "val", "test")
@@ -1230,7 +1226,7 @@ class Images(Dataset):
     keys: np.ndarray
     labels: np.ndarray  # class names or numbers, and "" where there is none
     args: Namespace
-    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else its name and size
+    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else by quick_ids
     groups: Any = None  # alike for images that belong on one side of a split, such as a patient's
     numbers: Any = None  # a dict of what a sample carries for each label
     transform: Callable = torch.as_tensor
@@ -1273,6 +1269,8 @@ class Images(Dataset):
         key = self.keys[index]
         if isinstance(self.source, np.ndarray):
             return to_pil_image(self.source[key]).convert("RGB")
+        if isinstance(key, Image.Image):
+            return as_viewed(key.copy(), self.args.pixel_range)
         return read_image(self.source / key, least_side, self.args.pixel_range)
 
     def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
@@ -1457,7 +1455,7 @@ def check_depth(images: Images) -> None:
     sample = list(images.pictures(images.spaced(20), 32))
     deep = [picture.getextrema() for picture in sample if "deep" in picture.info]
     if deep and not pixel_range and np.ptp(deep) < 100:
-        raise UserError(f"{images.source} has over 8 bits but uses few: give a range, such as --pixel-range 0 4095")
+        raise UserError(f"images in {images.source} use few of their bits: give a range, such as --pixel-range 0 4095")
     if sample and np.max([picture.getextrema() for picture in sample]) == 1:
         raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
@@ -1667,9 +1665,11 @@ def hold_out(images: Images, args: Namespace) -> Splits:
         is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
     if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
         digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
-        leaders = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
-        if images.groups is not None:
-            leaders = first_alike(images.groups)[leaders]
+        copies = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
+        leaders = copies if images.groups is None else first_alike(images.groups)
+        for index in np.flatnonzero(leaders != leaders[copies]):  # a copy in another group makes the two one
+            first, second = sorted(leaders[[index, copies[index]]])
+            leaders[leaders == second] = first
         is_val = is_val[leaders]
         classes = first_alike(images.labels)
         if len(set(classes)) < 0.9 * count:  # or the labels are no classes
@@ -1695,6 +1695,7 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
             return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
+    # Ids change with --image-size or a Dataset's code, and then cannot show that a trained image has moved into val.
     rows = 0 if isinstance(train.source, Path) else len(train)  # files are cut by name, and rows by their number
     first_fraction, first_rows = vars(args).setdefault("cut", [args.val_fraction, rows])
     if (args.val_fraction > first_fraction or rows != first_rows) and not (args.eval and "test" in splits):
@@ -1745,10 +1746,10 @@ def prepare(splits: Splits, args: Namespace) -> Splits:
                 images.ids, errors = read_all(read, len(images), args)
                 problems += filter(None, errors)
         if not images.small:
-            images.ids = name_and_size(images)
+            images.ids = quick_ids(images)
     if problems:
         raise UserError("\n".join(problems))
-    if args.eval and splits.keys() == {"train", "val"}:
+    if args.eval and splits.keys() == {"train", "val"}:  # in training, RunFolder checks this
         val = splits["val"]
         is_cut_again = val.source is splits["train"].source or isinstance(val, OwnImages)  # and perhaps otherwise
         trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", []) if is_cut_again else []
@@ -1766,12 +1767,14 @@ def id_or_error(images: Images, index: int) -> tuple[int, str]:
     return zlib.crc32(image.numpy().tobytes()) << 31, ""  # spread over 63 bits, like the other ids
 
 
-def name_and_size(images: Images) -> np.ndarray:
-    """Ids that need no image to be read. The ranks share the work."""
+def quick_ids(images: Images) -> np.ndarray:
+    """Ids that need no image to be decoded: a file's name and size, or a row's digest. The ranks share the work."""
     ids = []
-    for key in common.progress(images.keys[RANK::WORLD], f"sizing {len(images):,} images"):
+    for index in common.progress(range(RANK, len(images), WORLD), f"sizing {len(images):,} images"):
+        key = images.keys[index]
         size = os.path.getsize(images.source / key) if isinstance(key, str | Path) else 0
-        ids.append((size << 31) + common.hash32(os.path.basename(str(key))))
+        is_row = isinstance(images.source, np.ndarray) and not images.args.old_rules
+        ids.append(images.digest(index) if is_row else (size << 31) + common.hash32(os.path.basename(str(key))))
     return common.gather(torch.tensor(ids, dtype=torch.long), len(images)).numpy()
 
 
@@ -1834,10 +1837,8 @@ def preprocess(args: Namespace, device: str | torch.device, image: Any) -> Tenso
     """A file or a Pillow image as a (1, C, H, W) input, to the letter as open_inputs gives it."""
     if getattr(image, "tile", None):  # opened but not yet decoded, which for a large JPEG goes by the model's size
         image = image.filename or image
-    if isinstance(image, Image.Image):
-        images = from_array(np.asarray(as_viewed(image.copy(), args.pixel_range))[None], None, args)
-    else:
-        images = Images(Path(), np.array([image], object), np.array([""]), args)
+    images = Images(Path(), np.fromiter([image], object), np.array([""]), args)
+    check_depth(images)
     return images[0][0][None].to(device) / 255
 
 
@@ -1860,21 +1861,19 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
-    draws: bool = False
+    draws: bool = False  # seeding takes longer than reading a small image, so it waits until a draw is seen
 
     def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
-        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+        if not self.draws:
             before = common.generator_states()
             samples = [self.read(index) for index, _ in jobs]
             self.draws = common.generator_states() != before
-            if not self.draws:
-                return samples
-        return [self[job] for job in jobs]
-
-    def __getitem__(self, job: tuple) -> tuple:
-        index, keys = job
-        common.seed_step(*keys)
-        return self.read(index)
+        if self.draws:
+            samples = []
+            for index, keys in jobs:
+                common.seed_step(*keys)
+                samples.append(self.read(index))
+        return samples
 
 
 def seeded(indices: Tensor, *keys: object) -> list[tuple]:
@@ -1888,7 +1887,7 @@ def collate(samples: list[tuple]) -> tuple:
 
 
 def read_batches(read: Callable, jobs: Iterable[list], workers: int) -> Iterator:
-    if isinstance(jobs, list):
+    if isinstance(jobs, list):  # as those of an evaluation are; training's come one by one
         workers = min(workers, len(jobs[1:]))  # starting one takes longer than a batch
     loader = DataLoader(
         Seeded(read),

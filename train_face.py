@@ -15,7 +15,6 @@ Shapes: B images, C channels, H x W pixels, embeddings of width D, K people, P p
 The method ends with `train`. After it come Muon, Partial FC, the uses, the lists and packs, and the data.
 """
 
-import codecs
 import contextlib
 import csv
 import functools
@@ -23,6 +22,7 @@ import gzip
 import hashlib
 import io
 import itertools
+import json
 import math
 import mmap
 import os
@@ -394,12 +394,6 @@ def adaptive_margin(cosines: Tensor, m: float, quality: Tensor) -> Tensor:
     return angles.clamp(1e-3, math.pi - 1e-3).cos() - m * (1 + quality)
 
 
-def with_margin(head: str, true: Tensor, others: Tensor, m: float, quality: Tensor) -> tuple[Tensor, Tensor]:
-    """What a head makes of the (B, 1) cosines with the true person's centre and the (B, K) with everyone's."""
-    recipe = HEADS[head]
-    return recipe.true(true, m, quality), recipe.others(others, m)
-
-
 def balanced_bias(people: int, scale: float, margin: float) -> float:
     """The bias of SphereFace2 whose gradient is zero while all cosines are."""
     z = ALPHA / ((1 - ALPHA) * (people - 1))
@@ -455,7 +449,8 @@ class Head(nn.Module):
         cosines = F.normalize(embeddings) @ self.centres.T / self.centres.norm(dim=1)  # (B, K)
         plain = cosines.detach() if self.recipe.detached else cosines
         columns = is_true.byte().argmax(1, keepdim=True)  # (B, 1)
-        true, others = with_margin(args.head, plain.gather(1, columns), plain, args.margin, quality)
+        true = self.recipe.true(plain.gather(1, columns), args.margin, quality)
+        others = self.recipe.others(plain, args.margin)
         values = torch.where(is_true, true, others)
         if self.recipe.detached:  # the same values, with the gradient of the cosines
             values = cosines + (values - plain)
@@ -1030,7 +1025,7 @@ def class_names(images: "Images") -> list[str]:
 
 
 def number_classes(images: "Images", classes: list[str]) -> Tensor:
-    """Each image's class, which its samples carry from now on. They go by name, so a split may lack some."""
+    """Make the samples carry their class's number, and return them all. They go by name, so a split may lack some."""
     names = list(map(str, images.labels))
     if "" in names and isinstance(images.source, Path):
         loose = f"{names.count('')} images, such as {images.keys[names.index('')]}, lie loose in {images.source}"
@@ -1047,17 +1042,6 @@ def number_classes(images: "Images", classes: list[str]) -> Tensor:
     return torch.tensor([images.numbers[name] for name in names])
 
 
-def read_lines(file: Path) -> list[str]:
-    if not file.is_file():
-        raise UserError(f"there is no file {file}: give a list")
-    raw = file.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if wide else "utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is no text in the encoding UTF-8 ({error}): save the list in that") from None
-
-
 def is_title(fields: list[str], folder: Path) -> bool:
     """Whether a line has neither the name of an image nor the numbers of LFW's lines."""
     suffixes = re.findall(r"\.\w+", " ".join(fields).lower())
@@ -1068,7 +1052,11 @@ def is_title(fields: list[str], folder: Path) -> bool:
 
 def read_fields(file: Path) -> Iterator[tuple[str, list[str]]]:
     """The place and the fields of each line that has any. Tabs part them, or else semicolons, commas or spaces."""
-    lines = read_lines(file)
+    try:
+        raw = file.read_bytes()
+        lines = raw.decode(json.detect_encoding(raw)).splitlines()  # UTF-8 or UTF-16, with or without a byte order mark
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {file} ({error}): give a list in the encoding UTF-8") from None
     has_semicolon = [";" in line for line in lines if line.strip()]
     marks = "\t;," if 2 * sum(has_semicolon) >= len(has_semicolon) else "\t,"  # a rare one belongs to a name
     titles_left = 3  # more would be no list at all
@@ -1136,6 +1124,13 @@ def trained_people(splits: "Splits", args: Namespace) -> set[str]:
 # ---- Pairs to score ----
 
 
+def pairs_of(images: "Images", sides: Any, same: Any) -> Pairs:
+    """From 2P indices, of which two in a row are a pair. An image of many pairs is kept, and embedded, once."""
+    used, rows = np.unique(sides, return_inverse=True)
+    folds = torch.arange(len(same)) % 10  # interleaved, as the pairs may be sorted by kind
+    return Pairs(images.subset(used), torch.tensor(rows).view(-1, 2), torch.tensor(same).bool(), folds)
+
+
 def find_listed_image(choices: list[str], roots: list[Path], place: str) -> Path:
     """The first of these names that is a file under one of the roots, or else under the first one's parent.
 
@@ -1167,7 +1162,7 @@ def read_pairs(file: Path, args: Namespace) -> Pairs:
     header: list[int] = []
     same: list[bool] = []
     rows = []
-    numbers: dict[Path, int] = {}  # of the images, so that each is embedded once
+    numbers: dict[Path, int] = {}  # of the images, in the order of their first lines
     lines = read_fields(file)
     for place, fields in lines:
         match fields:
@@ -1203,10 +1198,10 @@ def read_pairs(file: Path, args: Namespace) -> Pairs:
         raise UserError(f"{file} needs pairs both of one person and of two")
     people = [path.parent.name for path in numbers]
     images = Images(file.parent, np.array(list(numbers), object), np.array(people, object), args)
-    places = torch.arange(len(same))
-    has_folds = len(header) == 2 and header[0] > 1
-    folds = places // (2 * header[1]) if has_folds else places % 10  # interleaved, as a list may be sorted by label
-    return Pairs(images, torch.tensor(rows).view(-1, 2), torch.tensor(same), folds)
+    pairs = pairs_of(images, rows, same)
+    if len(header) == 2 and header[0] > 1:
+        pairs.folds = torch.arange(len(same)) // (2 * header[1])
+    return pairs
 
 
 def make_pairs(images: "Images", split: str) -> Pairs | None:
@@ -1229,9 +1224,7 @@ def make_pairs(images: "Images", split: str) -> Pairs | None:
     offset = random.randint(count - sizes[people[first]])
     stranger = (ends[first] + offset) % count  # anywhere past that person
     pairs = np.stack([np.tile(first, 2), np.concatenate([second, stranger])], 1)  # (P, 2)
-    used, rows = np.unique(order[pairs].ravel(), return_inverse=True)
-    places = torch.arange(len(pairs))
-    return Pairs(images.subset(used), torch.from_numpy(rows).view(-1, 2), places < len(first), places % 10)
+    return pairs_of(images, order[pairs], np.repeat([True, False], len(first)))
 
 
 def open_sets(splits: "Splits", args: Namespace) -> dict[str, dict[str, Pairs]]:
@@ -1257,7 +1250,7 @@ def open_sets(splits: "Splits", args: Namespace) -> dict[str, dict[str, Pairs]]:
             prepare({name: pairs.images}, args)
             if "train" in splits:
                 train = splits["train"]  # whose ids, if it is large, are by name and size
-                alike = pairs.images if train.small else replace(pairs.images, ids=name_and_size(pairs.images))
+                alike = pairs.images if train.small else replace(pairs.images, ids=quick_ids(pairs.images))
                 warn_of_copies(train, alike, name)
             common.say(f"{name}: {len(pairs.same):,} pairs of {len(pairs.images):,} images")
             seen = trained.intersection(class_names(pairs.images))
@@ -1270,7 +1263,7 @@ def open_sets(splits: "Splits", args: Namespace) -> dict[str, dict[str, Pairs]]:
 
 
 def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
-    """The splits for --eval: none if other --pairs were given. People who were not trained on stand in for val."""
+    """The splits for --eval: none if other --pairs were given. Other --data drops the run's own from `args`."""
     if args.pairs != saved["pairs"]:
         return {}
     if os.path.abspath(args.data) != os.path.abspath(saved["data"]):
@@ -1280,13 +1273,13 @@ def splits_to_score(args: Namespace, saved: dict[str, Any]) -> "Splits":
         return splits
     unseen = strangers(splits.pop("train"), args.classes)
     if "val" not in splits or not (args.old_rules or make_pairs(strangers(splits["val"], args.classes), "val/")):
-        splits["val"] = unseen
+        splits["val"] = unseen  # people who were not trained on
     return splits
 
 
 # ---- insightface's packs ----
 
-MAGIC = 0xCED7230A  # starts each record of a .rec file, and each part of one
+MAGIC = struct.pack("<I", 0xCED7230A)  # starts each record of a .rec file, and each part of one
 
 
 class PackedFile(io.BytesIO):
@@ -1300,6 +1293,20 @@ class PackedFile(io.BytesIO):
         return self.place
 
 
+@dataclass
+class Pack:
+    """Stands in for a folder, so that Images opens `pack / key`. `read` gives the encoded image of a key."""
+
+    file: Path
+    read: Callable[[int], bytes]
+
+    def __truediv__(self, key: int) -> PackedFile:
+        return PackedFile(self.read(key), f"image {abs(key)} of {self}")
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+
 def damaged_pack(stream: BinaryIO, offset: int) -> UserError:
     return UserError(f"{stream.name} or its .idx is truncated or damaged, as byte {offset} shows: fetch both again")
 
@@ -1309,20 +1316,20 @@ def read_record(stream: BinaryIO, offset: int) -> tuple[tuple[float, ...], bytes
     stream.seek(offset)
     parts: list[bytes] = []
     flag = 1
-    while flag in (1, 2):  # the writer cut it wherever it held MAGIC; 3 is the last part, and 0 a whole record
-        magic, size = struct.unpack("<II", stream.read(8).ljust(8))
-        flag, size = divmod(size, 2**29)
-        parts.append(stream.read(size) if magic == MAGIC else b"")
-        if magic != MAGIC or len(parts[-1]) < size:
-            raise damaged_pack(stream, offset)
-        stream.read(-size % 4)
-    payload = struct.pack("<I", MAGIC).join(parts)  # a count, a label, 16 bytes of ids, `count` labels, the image
-    count = int.from_bytes(payload[:4], "little")
-    image_start = 24 + 4 * count
-    if len(payload) < image_start:
-        raise damaged_pack(stream, offset)
-    labels = struct.unpack_from(f"<{count}f", payload, 24) if count else struct.unpack_from("<f", payload, 4)
-    return labels, payload[image_start:]
+    try:  # struct objects to anything that is cut short
+        while flag in (1, 2):  # the writer cut it wherever it held MAGIC; 3 is the last part, and 0 a whole record
+            magic, size = struct.unpack("<4sI", stream.read(8))
+            if magic != MAGIC:
+                raise struct.error
+            flag, size = divmod(size, 2**29)
+            parts += struct.unpack(f"{size}s", stream.read(size))
+            stream.read(-size % 4)
+        payload = MAGIC.join(parts)  # a count, a label, 16 bytes of ids, `count` labels, the image
+        count, label = struct.unpack_from("<If", payload)
+        labels = struct.unpack_from(f"<24x{count}f", payload)
+    except struct.error:
+        raise damaged_pack(stream, offset) from None
+    return labels or (label,), payload[24 + 4 * count :]
 
 
 def first_labels(stream: BinaryIO, offsets: np.ndarray) -> np.ndarray:
@@ -1380,19 +1387,7 @@ def read_pack(file: Path, args: Namespace) -> "Images":
             raise UserError(f"record {key} of {file} is in another person's range: remove its line from the .idx")
         return image
 
-    return packed_images(read, file, keys, people, args)
-
-
-def packed_images(read: Callable[[int], bytes], file: Path, *fields: Any) -> "Images":
-    """Images(file, *fields), where `read` gives the encoded image of a key."""
-
-    class PackedImages(Images):  # defined here, since Images comes further down
-        def picture(self, index: int, least_side: int) -> Image.Image:
-            key = self.keys[index]
-            packed: Any = PackedFile(read(key), f"image {abs(key)} of {file}")
-            return read_image(packed, least_side, self.args.pixel_range)
-
-    return PackedImages(file, *fields)
+    return Images(Pack(file, read), keys, people, args)
 
 
 class PickledArray(bytearray):
@@ -1426,13 +1421,9 @@ def read_packed_pairs(file: Path, args: Namespace) -> Pairs:
             raise ValueError("it needs two images for each pair, and pairs both of one person and of two")
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"cannot read {file} as lists of bytes and of booleans ({error}): give such a file") from None
-    first_place: dict[bytes, int] = {}  # so that each image is embedded once
-    places = [first_place.setdefault(content, place) for place, content in enumerate(contents)]
-    used, rows = np.unique(places, return_inverse=True)
-    keys = ~used  # negative, or these would pass for a pack's records of the same keys
-    images = packed_images(lambda key: contents[~key], file, keys, np.full(len(keys), ""), args)
-    is_same = torch.tensor(list(same)).bool()
-    return Pairs(images, torch.from_numpy(rows).view(-1, 2), is_same, torch.arange(len(same)) % 10)
+    keys = ~np.arange(len(contents))  # negative, or these would pass for a pack's records of the same keys
+    images = Images(Pack(file, lambda key: contents[~key]), keys, np.full(len(keys), ""), args)
+    return pairs_of(images, first_alike(np.array(contents, object)), list(same))
 
 
 # ---- Entry points ----
@@ -1486,6 +1477,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs       the Images that a trained model is used on
 #   training_batches  this rank's images and labels at each step, from a DataLoader
 #   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
+# args.old_rules marks a run of an earlier release, which must keep the splits and the classes that it was trained on.
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLITS = ("train", "val", "test")
@@ -1508,7 +1500,7 @@ class Images(Dataset):
     keys: np.ndarray
     labels: np.ndarray  # class names or numbers, and "" where there is none
     args: Namespace
-    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else its name and size
+    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else by quick_ids
     groups: Any = None  # alike for images that belong on one side of a split, such as a patient's
     numbers: Any = None  # a dict of what a sample carries for each label
     transform: Callable = torch.as_tensor
@@ -1551,6 +1543,8 @@ class Images(Dataset):
         key = self.keys[index]
         if isinstance(self.source, np.ndarray):
             return to_pil_image(self.source[key]).convert("RGB")
+        if isinstance(key, Image.Image):
+            return as_viewed(key.copy(), self.args.pixel_range)
         return read_image(self.source / key, least_side, self.args.pixel_range)
 
     def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
@@ -1735,7 +1729,7 @@ def check_depth(images: Images) -> None:
     sample = list(images.pictures(images.spaced(20), 32))
     deep = [picture.getextrema() for picture in sample if "deep" in picture.info]
     if deep and not pixel_range and np.ptp(deep) < 100:
-        raise UserError(f"{images.source} has over 8 bits but uses few: give a range, such as --pixel-range 0 4095")
+        raise UserError(f"images in {images.source} use few of their bits: give a range, such as --pixel-range 0 4095")
     if sample and np.max([picture.getextrema() for picture in sample]) == 1:
         raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
@@ -1945,9 +1939,11 @@ def hold_out(images: Images, args: Namespace) -> Splits:
         is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
     if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
         digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
-        leaders = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
-        if images.groups is not None:
-            leaders = first_alike(images.groups)[leaders]
+        copies = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
+        leaders = copies if images.groups is None else first_alike(images.groups)
+        for index in np.flatnonzero(leaders != leaders[copies]):  # a copy in another group makes the two one
+            first, second = sorted(leaders[[index, copies[index]]])
+            leaders[leaders == second] = first
         is_val = is_val[leaders]
         classes = first_alike(images.labels)
         if len(set(classes)) < 0.9 * count:  # or the labels are no classes
@@ -1973,6 +1969,7 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
             return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
+    # Ids change with --image-size or a Dataset's code, and then cannot show that a trained image has moved into val.
     rows = 0 if isinstance(train.source, Path) else len(train)  # files are cut by name, and rows by their number
     first_fraction, first_rows = vars(args).setdefault("cut", [args.val_fraction, rows])
     if (args.val_fraction > first_fraction or rows != first_rows) and not (args.eval and "test" in splits):
@@ -2023,10 +2020,10 @@ def prepare(splits: Splits, args: Namespace) -> Splits:
                 images.ids, errors = read_all(read, len(images), args)
                 problems += filter(None, errors)
         if not images.small:
-            images.ids = name_and_size(images)
+            images.ids = quick_ids(images)
     if problems:
         raise UserError("\n".join(problems))
-    if args.eval and splits.keys() == {"train", "val"}:
+    if args.eval and splits.keys() == {"train", "val"}:  # in training, RunFolder checks this
         val = splits["val"]
         is_cut_again = val.source is splits["train"].source or isinstance(val, OwnImages)  # and perhaps otherwise
         trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", []) if is_cut_again else []
@@ -2044,12 +2041,14 @@ def id_or_error(images: Images, index: int) -> tuple[int, str]:
     return zlib.crc32(image.numpy().tobytes()) << 31, ""  # spread over 63 bits, like the other ids
 
 
-def name_and_size(images: Images) -> np.ndarray:
-    """Ids that need no image to be read. The ranks share the work."""
+def quick_ids(images: Images) -> np.ndarray:
+    """Ids that need no image to be decoded: a file's name and size, or a row's digest. The ranks share the work."""
     ids = []
-    for key in common.progress(images.keys[RANK::WORLD], f"sizing {len(images):,} images"):
+    for index in common.progress(range(RANK, len(images), WORLD), f"sizing {len(images):,} images"):
+        key = images.keys[index]
         size = os.path.getsize(images.source / key) if isinstance(key, str | Path) else 0
-        ids.append((size << 31) + common.hash32(os.path.basename(str(key))))
+        is_row = isinstance(images.source, np.ndarray) and not images.args.old_rules
+        ids.append(images.digest(index) if is_row else (size << 31) + common.hash32(os.path.basename(str(key))))
     return common.gather(torch.tensor(ids, dtype=torch.long), len(images)).numpy()
 
 
@@ -2112,10 +2111,8 @@ def preprocess(args: Namespace, device: str | torch.device, image: Any) -> Tenso
     """A file or a Pillow image as a (1, C, H, W) input, to the letter as open_inputs gives it."""
     if getattr(image, "tile", None):  # opened but not yet decoded, which for a large JPEG goes by the model's size
         image = image.filename or image
-    if isinstance(image, Image.Image):
-        images = from_array(np.asarray(as_viewed(image.copy(), args.pixel_range))[None], None, args)
-    else:
-        images = Images(Path(), np.array([image], object), np.array([""]), args)
+    images = Images(Path(), np.fromiter([image], object), np.array([""]), args)
+    check_depth(images)
     return images[0][0][None].to(device) / 255
 
 
@@ -2138,21 +2135,19 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
-    draws: bool = False
+    draws: bool = False  # seeding takes longer than reading a small image, so it waits until a draw is seen
 
     def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
-        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+        if not self.draws:
             before = common.generator_states()
             samples = [self.read(index) for index, _ in jobs]
             self.draws = common.generator_states() != before
-            if not self.draws:
-                return samples
-        return [self[job] for job in jobs]
-
-    def __getitem__(self, job: tuple) -> tuple:
-        index, keys = job
-        common.seed_step(*keys)
-        return self.read(index)
+        if self.draws:
+            samples = []
+            for index, keys in jobs:
+                common.seed_step(*keys)
+                samples.append(self.read(index))
+        return samples
 
 
 def seeded(indices: Tensor, *keys: object) -> list[tuple]:
@@ -2166,7 +2161,7 @@ def collate(samples: list[tuple]) -> tuple:
 
 
 def read_batches(read: Callable, jobs: Iterable[list], workers: int) -> Iterator:
-    if isinstance(jobs, list):
+    if isinstance(jobs, list):  # as those of an evaluation are; training's come one by one
         workers = min(workers, len(jobs[1:]))  # starting one takes longer than a batch
     loader = DataLoader(
         Seeded(read),

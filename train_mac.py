@@ -1023,6 +1023,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs       the Images that a trained model is used on
 #   training_batches  this rank's images and labels at each step, from a DataLoader
 #   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
+# args.old_rules marks a run of an earlier release, which must keep the splits and the classes that it was trained on.
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLITS = ("train", "val", "test")
@@ -1045,7 +1046,7 @@ class Images(Dataset):
     keys: np.ndarray
     labels: np.ndarray  # class names or numbers, and "" where there is none
     args: Namespace
-    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else its name and size
+    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else by quick_ids
     groups: Any = None  # alike for images that belong on one side of a split, such as a patient's
     numbers: Any = None  # a dict of what a sample carries for each label
     transform: Callable = torch.as_tensor
@@ -1088,6 +1089,8 @@ class Images(Dataset):
         key = self.keys[index]
         if isinstance(self.source, np.ndarray):
             return to_pil_image(self.source[key]).convert("RGB")
+        if isinstance(key, Image.Image):
+            return as_viewed(key.copy(), self.args.pixel_range)
         return read_image(self.source / key, least_side, self.args.pixel_range)
 
     def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
@@ -1272,7 +1275,7 @@ def check_depth(images: Images) -> None:
     sample = list(images.pictures(images.spaced(20), 32))
     deep = [picture.getextrema() for picture in sample if "deep" in picture.info]
     if deep and not pixel_range and np.ptp(deep) < 100:
-        raise UserError(f"{images.source} has over 8 bits but uses few: give a range, such as --pixel-range 0 4095")
+        raise UserError(f"images in {images.source} use few of their bits: give a range, such as --pixel-range 0 4095")
     if sample and np.max([picture.getextrema() for picture in sample]) == 1:
         raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
@@ -1482,9 +1485,11 @@ def hold_out(images: Images, args: Namespace) -> Splits:
         is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
     if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
         digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
-        leaders = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
-        if images.groups is not None:
-            leaders = first_alike(images.groups)[leaders]
+        copies = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
+        leaders = copies if images.groups is None else first_alike(images.groups)
+        for index in np.flatnonzero(leaders != leaders[copies]):  # a copy in another group makes the two one
+            first, second = sorted(leaders[[index, copies[index]]])
+            leaders[leaders == second] = first
         is_val = is_val[leaders]
         classes = first_alike(images.labels)
         if len(set(classes)) < 0.9 * count:  # or the labels are no classes
@@ -1510,6 +1515,7 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
             return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
+    # Ids change with --image-size or a Dataset's code, and then cannot show that a trained image has moved into val.
     rows = 0 if isinstance(train.source, Path) else len(train)  # files are cut by name, and rows by their number
     first_fraction, first_rows = vars(args).setdefault("cut", [args.val_fraction, rows])
     if (args.val_fraction > first_fraction or rows != first_rows) and not (args.eval and "test" in splits):
@@ -1560,10 +1566,10 @@ def prepare(splits: Splits, args: Namespace) -> Splits:
                 images.ids, errors = read_all(read, len(images), args)
                 problems += filter(None, errors)
         if not images.small:
-            images.ids = name_and_size(images)
+            images.ids = quick_ids(images)
     if problems:
         raise UserError("\n".join(problems))
-    if args.eval and splits.keys() == {"train", "val"}:
+    if args.eval and splits.keys() == {"train", "val"}:  # in training, RunFolder checks this
         val = splits["val"]
         is_cut_again = val.source is splits["train"].source or isinstance(val, OwnImages)  # and perhaps otherwise
         trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", []) if is_cut_again else []
@@ -1581,12 +1587,14 @@ def id_or_error(images: Images, index: int) -> tuple[int, str]:
     return zlib.crc32(image.numpy().tobytes()) << 31, ""  # spread over 63 bits, like the other ids
 
 
-def name_and_size(images: Images) -> np.ndarray:
-    """Ids that need no image to be read. The ranks share the work."""
+def quick_ids(images: Images) -> np.ndarray:
+    """Ids that need no image to be decoded: a file's name and size, or a row's digest. The ranks share the work."""
     ids = []
-    for key in common.progress(images.keys[RANK::WORLD], f"sizing {len(images):,} images"):
+    for index in common.progress(range(RANK, len(images), WORLD), f"sizing {len(images):,} images"):
+        key = images.keys[index]
         size = os.path.getsize(images.source / key) if isinstance(key, str | Path) else 0
-        ids.append((size << 31) + common.hash32(os.path.basename(str(key))))
+        is_row = isinstance(images.source, np.ndarray) and not images.args.old_rules
+        ids.append(images.digest(index) if is_row else (size << 31) + common.hash32(os.path.basename(str(key))))
     return common.gather(torch.tensor(ids, dtype=torch.long), len(images)).numpy()
 
 
@@ -1649,10 +1657,8 @@ def preprocess(args: Namespace, device: str | torch.device, image: Any) -> Tenso
     """A file or a Pillow image as a (1, C, H, W) input, to the letter as open_inputs gives it."""
     if getattr(image, "tile", None):  # opened but not yet decoded, which for a large JPEG goes by the model's size
         image = image.filename or image
-    if isinstance(image, Image.Image):
-        images = from_array(np.asarray(as_viewed(image.copy(), args.pixel_range))[None], None, args)
-    else:
-        images = Images(Path(), np.array([image], object), np.array([""]), args)
+    images = Images(Path(), np.fromiter([image], object), np.array([""]), args)
+    check_depth(images)
     return images[0][0][None].to(device) / 255
 
 
@@ -1675,21 +1681,19 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
-    draws: bool = False
+    draws: bool = False  # seeding takes longer than reading a small image, so it waits until a draw is seen
 
     def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
-        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+        if not self.draws:
             before = common.generator_states()
             samples = [self.read(index) for index, _ in jobs]
             self.draws = common.generator_states() != before
-            if not self.draws:
-                return samples
-        return [self[job] for job in jobs]
-
-    def __getitem__(self, job: tuple) -> tuple:
-        index, keys = job
-        common.seed_step(*keys)
-        return self.read(index)
+        if self.draws:
+            samples = []
+            for index, keys in jobs:
+                common.seed_step(*keys)
+                samples.append(self.read(index))
+        return samples
 
 
 def seeded(indices: Tensor, *keys: object) -> list[tuple]:
@@ -1703,7 +1707,7 @@ def collate(samples: list[tuple]) -> tuple:
 
 
 def read_batches(read: Callable, jobs: Iterable[list], workers: int) -> Iterator:
-    if isinstance(jobs, list):
+    if isinstance(jobs, list):  # as those of an evaluation are; training's come one by one
         workers = min(workers, len(jobs[1:]))  # starting one takes longer than a batch
     loader = DataLoader(
         Seeded(read),

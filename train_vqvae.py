@@ -47,7 +47,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
@@ -604,20 +604,16 @@ def micro_batches(accumulate: int, ddp_model: Any, *tensors: Tensor) -> Iterator
 # ---- Weight averaging (--swa) ----
 
 
+@torch.no_grad()
 def average_weights(average: VQVAE, live: VQVAE, revived: Tensor, run: common.RunFolder) -> None:
+    """Make it the plain mean of the weights since step --swa (arXiv:1803.05407).
+
+    A revived code's old place means nothing, so the mean of each of the K codes goes back to its revival at most.
+    """
+    count = max(run.step - run.args.swa + 1, 1)
     ages = torch.as_tensor(run.state.get("ages", 0), device=revived.device)  # steps since each code was revived
     ages = torch.where(revived, 1, ages + 1)
     run.state["ages"] = ages  # saved with the checkpoint
-    averaged_steps = max(run.step - run.args.swa + 1, 1)
-    update_swa(average, live, averaged_steps, ages)
-
-
-@torch.no_grad()
-def update_swa(average: VQVAE, live: VQVAE, count: int, ages: Tensor) -> None:
-    """Make it the plain mean of the last `count` steps' weights (arXiv:1803.05407).
-
-    A revived code's old place means nothing, so the mean of each of the K codes goes back `ages` steps at most.
-    """
     for name, mean in average.named_parameters():
         span = ages.clamp(max=count)[:, None] if name == "quantizer.codebook" else count
         mean.lerp_(live.get_parameter(name), 1 / span)
@@ -677,13 +673,9 @@ def joined(tensor: Tensor) -> Tensor:
 
 def laid_out_like(own: Tensor, whole: Tensor) -> Tensor:
     """A copy of `whole` on the device and in the layout of `own`: only this rank's rows, if that is sharded."""
-    result = torch.empty_like(own)
-    if not isinstance(result, DTensor):
-        return result.copy_(whole)
-    rows = result.to_local()
-    start = RANK * math.ceil(len(whole) / WORLD)
-    rows.copy_(whole[start : start + len(rows)])
-    return result
+    if isinstance(own, DTensor):
+        whole = distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)  # every rank has it
+    return torch.empty_like(own).copy_(whole)
 
 
 def clip_sharded(weights: Iterable[Tensor], largest: float) -> Tensor:
@@ -795,19 +787,23 @@ def split_samples(batch: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pair_up(data: "Splits", args: Namespace) -> dict[str, Samples]:
-    """An input's target is the image of --targets that has its name (less the extension) or its row, or else itself."""
+    """An input's target is the image of --targets with its name, perhaps less the extension, or its row; or itself."""
     if not args.targets:
         return {split: Samples(images, images, args.patch) for split, images in data.items()}
     found = find_splits(args.targets, args)
     clean = {}
     for split, images in data.items():
         comes_from_train = "train" in data and images.source is data["train"].source  # as a held-out val does
-        pool = found.get("train" if comes_from_train or split == "all" else split)
-        partners = {os.path.splitext(str(key))[0]: key for key in pool.keys} if pool else {}
-        keys = [partners.get(os.path.splitext(name)[0]) for name in images.names]
-        if pool is None or None in keys:
+        pool = found.get("train" if comes_from_train or split == "all" else split, images.subset(np.arange(0)))
+        partners: dict[str, Any] = {}
+        for key in pool.keys:
+            stem, _ = os.path.splitext(str(key))
+            partners[stem] = None if stem in partners else key  # of a.png and a.bmp, neither is the partner of a.jpg
+        partners |= {str(key): key for key in pool.keys}
+        keys = [partners.get(name, partners.get(os.path.splitext(name)[0])) for name in images.names]
+        if None in keys:
             lonely = f"{images.keys[keys.index(None)]} ({split})"
-            raise UserError(f"{lonely} has no partner of that name in --targets {args.targets}: add one or remove it")
+            raise UserError(f"{lonely} has no partner of that name in --targets {args.targets}, or two: give it one")
         clean[split] = replace(pool, keys=np.array(keys, pool.keys.dtype), labels=images.labels)
         check_depth(clean[split])
     prepare(clean, args)
@@ -855,35 +851,31 @@ def patches_per_image(images: "Images", side: int) -> int:
 # Pictures are worked on in strips. Each has all that its convolutions can see, so the result is that of the whole.
 
 
-def strips(height: int, network: nn.Module) -> Iterator[tuple[int, int, int]]:
-    """Cut a grid into STRIP rows at a time: where each starts and ends with its margins, and the upper one's rows."""
+def in_strips(function: Callable, network: nn.Module, inputs: Tensor, rows_in: int, rows_out: int) -> Tensor:
+    """function(inputs), which runs `network`. A row of codes stands for so many rows of its input and its output."""
     margin = sum(layer.kernel_size[0] // 2 for layer in network.modules() if isinstance(layer, nn.Conv2d))
-    for top in range(0, height, STRIP):
+    parts = []
+    for top in range(0, math.ceil(inputs.shape[-2] / rows_in), STRIP):
         above = min(top, margin)
-        yield top - above, top + STRIP + margin, above
+        strip = function(inputs[..., rows_in * (top - above) : rows_in * (top + STRIP + margin), :])
+        parts.append(strip[..., rows_out * above : rows_out * (above + STRIP), :])
+    return torch.cat(parts, -2)
 
 
-def encode_in_strips(model: VQVAE, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The (B, h, w) codes and the (B, 2) sizes of images."""
-    stride = model.stride
-    parts = []
-    for start, end, above in strips(math.ceil(images.shape[2] / stride), model.encoder):
-        _, codes = model.encode(images[:, :, stride * start : stride * end])
-        parts.append(codes[:, above : above + STRIP].int())
-    return torch.cat(parts, 1), torch.tensor([images.shape[2:]] * len(images))
+def encode_in_strips(model: VQVAE, images: Tensor) -> Tensor:
+    """The (B, h, w) codes of images."""
+    return in_strips(lambda strip: model.encode(strip)[1].int(), model.encoder, images, model.stride, 1)
 
 
-def decode_in_strips(model: VQVAE, codes: Tensor, sizes: Tensor) -> list[Tensor]:
+def decode_in_strips(model: VQVAE, codes: Tensor, height: int, width: int) -> list[Tensor]:
     """The (C, H, W) uint8 pictures of such codes."""
-    stride = model.stride
-    height, width = sizes[0].tolist()
-    parts = []
-    for start, end, above in strips(codes.shape[1], model.decoder):
-        vectors = model.quantizer.lookup(codes[:, start:end].to(model.log_scale.device))
-        strip = model.decode(vectors, (height - stride * start, width))
-        strip = strip[:, :, stride * above : stride * (above + STRIP)]
-        parts.append(strip.clamp(0, 1).mul(255).round().byte().cpu())
-    return [picture.clone() for picture in torch.cat(parts, 2)]
+
+    def decode(strip: Tensor) -> Tensor:
+        vectors = model.quantizer.lookup(strip.to(model.log_scale.device))
+        return model.decode(vectors, (height, width)).clamp(0, 1).mul(255).round().byte().cpu()
+
+    pictures = in_strips(decode, model.decoder, codes, 1, model.stride)
+    return [picture[:, :height].clone() for picture in pictures]  # a view would take its batch to the other ranks
 
 
 def origin_of(model: VQVAE) -> int:
@@ -893,8 +885,10 @@ def origin_of(model: VQVAE) -> int:
 
 
 def write_codes(model: VQVAE, images: "Images", args: Namespace) -> None:
-    encoded = map_batches(lambda inputs, _: encode_in_strips(model, inputs), images)
-    grids, sizes = zip(*encoded, strict=True)
+    def encode(inputs: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        return encode_in_strips(model, inputs), torch.tensor([inputs.shape[2:]] * len(inputs))
+
+    grids, sizes = zip(*map_batches(encode, images), strict=True)
     is_uniform = len(torch.cat(sizes).unique(dim=0)) == 1
     arrays: dict[str, Any] = {"codes": np.concatenate(grids, axis=0 if is_uniform else None)}  # or else flat
     if images.least_side:
@@ -907,8 +901,8 @@ def write_codes(model: VQVAE, images: "Images", args: Namespace) -> None:
     write_arrays(args.to or "codes.npz", args.use, **arrays)
 
 
-def read_codes(file: Path, model: VQVAE, args: Namespace) -> tuple[list[tuple[Tensor, Tensor]], list[str]]:
-    """The codes and the size of each picture, as a batch of one, and their names."""
+def read_codes(file: Path, model: VQVAE, args: Namespace) -> tuple[list[tuple], list[str]]:
+    """The (h, w) codes and the size of each picture, and their names."""
     arrays = read_arrays(file)
     if arrays.get("origin", 0) not in (0, origin_of(model)):
         raise UserError(f"{file} holds the codes of another codebook: give the --checkpoint that encoded them")
@@ -926,15 +920,15 @@ def read_codes(file: Path, model: VQVAE, args: Namespace) -> tuple[list[tuple[Te
     if len(names) != len(sizes) or any(re.search(r"^/|(^|/)\.\./", name) for name in names):
         raise UserError(f"`files` in {file} must hold one relative name for each grid of codes: mend or remove it")
     flat = torch.tensor(codes.ravel().astype(int)).split(shapes.prod(1).tolist())
-    grids = [grid.view(1, *shape) for grid, shape in zip(flat, shapes, strict=True)]
-    return list(zip(grids, torch.tensor(sizes.astype(int))[:, None], strict=True)), names
+    grids = map(torch.reshape, flat, shapes.tolist())
+    return list(zip(grids, sizes.tolist(), strict=True)), names
 
 
 @torch.no_grad()
 def use(model: VQVAE, trained_size: Any, args: Namespace) -> None:
     if args.decode:
         encoded, names = read_codes(Path(args.decode), model, args)
-        own = (decode_in_strips(model, *picture) for picture in encoded[RANK::WORLD])
+        own = (decode_in_strips(model, codes[None], *size) for codes, size in encoded[RANK::WORLD])
         batches = common.in_turn(own, len(names), f"{len(names):,} images")
     else:
         native = args.native
@@ -945,7 +939,7 @@ def use(model: VQVAE, trained_size: Any, args: Namespace) -> None:
             return write_codes(model, images, args)
 
         def reconstruct(inputs: Tensor, _: Tensor) -> list[Tensor]:
-            return decode_in_strips(model, *encode_in_strips(model, inputs))
+            return decode_in_strips(model, encode_in_strips(model, inputs), *inputs.shape[2:])
 
         names = images.names
         batches = map_batches(reconstruct, images)
@@ -1018,6 +1012,7 @@ def main(argv: list[str] | None = None) -> None:
 #   open_inputs       the Images that a trained model is used on
 #   training_batches  this rank's images and labels at each step, from a DataLoader
 #   one_pass          the same for an evaluation; map_batches and collect also bring the ranks' results together
+# args.old_rules marks a run of an earlier release, which must keep the splits and the classes that it was trained on.
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 SPLITS = ("train", "val", "test")
@@ -1040,7 +1035,7 @@ class Images(Dataset):
     keys: np.ndarray
     labels: np.ndarray  # class names or numbers, and "" where there is none
     args: Namespace
-    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else its name and size
+    ids: Any = None  # for each image a number that goes with it: from its pixels if `small`, else by quick_ids
     groups: Any = None  # alike for images that belong on one side of a split, such as a patient's
     numbers: Any = None  # a dict of what a sample carries for each label
     transform: Callable = torch.as_tensor
@@ -1083,6 +1078,8 @@ class Images(Dataset):
         key = self.keys[index]
         if isinstance(self.source, np.ndarray):
             return to_pil_image(self.source[key]).convert("RGB")
+        if isinstance(key, Image.Image):
+            return as_viewed(key.copy(), self.args.pixel_range)
         return read_image(self.source / key, least_side, self.args.pixel_range)
 
     def pictures(self, indices: Tensor, least_side: int) -> Iterator[Image.Image]:
@@ -1267,7 +1264,7 @@ def check_depth(images: Images) -> None:
     sample = list(images.pictures(images.spaced(20), 32))
     deep = [picture.getextrema() for picture in sample if "deep" in picture.info]
     if deep and not pixel_range and np.ptp(deep) < 100:
-        raise UserError(f"{images.source} has over 8 bits but uses few: give a range, such as --pixel-range 0 4095")
+        raise UserError(f"images in {images.source} use few of their bits: give a range, such as --pixel-range 0 4095")
     if sample and np.max([picture.getextrema() for picture in sample]) == 1:
         raise UserError("the images have only the values 0 and 1, of which both are black: multiply them by 255")
 
@@ -1477,9 +1474,11 @@ def hold_out(images: Images, args: Namespace) -> Splits:
         is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
     if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
         digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
-        leaders = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
-        if images.groups is not None:
-            leaders = first_alike(images.groups)[leaders]
+        copies = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
+        leaders = copies if images.groups is None else first_alike(images.groups)
+        for index in np.flatnonzero(leaders != leaders[copies]):  # a copy in another group makes the two one
+            first, second = sorted(leaders[[index, copies[index]]])
+            leaders[leaders == second] = first
         is_val = is_val[leaders]
         classes = first_alike(images.labels)
         if len(set(classes)) < 0.9 * count:  # or the labels are no classes
@@ -1505,6 +1504,7 @@ def complete_splits(splits: Splits, args: Namespace) -> Splits:
             return {"all": train}
     if "val" in splits or not args.val_fraction:
         return splits
+    # Ids change with --image-size or a Dataset's code, and then cannot show that a trained image has moved into val.
     rows = 0 if isinstance(train.source, Path) else len(train)  # files are cut by name, and rows by their number
     first_fraction, first_rows = vars(args).setdefault("cut", [args.val_fraction, rows])
     if (args.val_fraction > first_fraction or rows != first_rows) and not (args.eval and "test" in splits):
@@ -1555,10 +1555,10 @@ def prepare(splits: Splits, args: Namespace) -> Splits:
                 images.ids, errors = read_all(read, len(images), args)
                 problems += filter(None, errors)
         if not images.small:
-            images.ids = name_and_size(images)
+            images.ids = quick_ids(images)
     if problems:
         raise UserError("\n".join(problems))
-    if args.eval and splits.keys() == {"train", "val"}:
+    if args.eval and splits.keys() == {"train", "val"}:  # in training, RunFolder checks this
         val = splits["val"]
         is_cut_again = val.source is splits["train"].source or isinstance(val, OwnImages)  # and perhaps otherwise
         trained = common.load_checkpoint(args.checkpoint)["run"].get("trained", []) if is_cut_again else []
@@ -1576,12 +1576,14 @@ def id_or_error(images: Images, index: int) -> tuple[int, str]:
     return zlib.crc32(image.numpy().tobytes()) << 31, ""  # spread over 63 bits, like the other ids
 
 
-def name_and_size(images: Images) -> np.ndarray:
-    """Ids that need no image to be read. The ranks share the work."""
+def quick_ids(images: Images) -> np.ndarray:
+    """Ids that need no image to be decoded: a file's name and size, or a row's digest. The ranks share the work."""
     ids = []
-    for key in common.progress(images.keys[RANK::WORLD], f"sizing {len(images):,} images"):
+    for index in common.progress(range(RANK, len(images), WORLD), f"sizing {len(images):,} images"):
+        key = images.keys[index]
         size = os.path.getsize(images.source / key) if isinstance(key, str | Path) else 0
-        ids.append((size << 31) + common.hash32(os.path.basename(str(key))))
+        is_row = isinstance(images.source, np.ndarray) and not images.args.old_rules
+        ids.append(images.digest(index) if is_row else (size << 31) + common.hash32(os.path.basename(str(key))))
     return common.gather(torch.tensor(ids, dtype=torch.long), len(images)).numpy()
 
 
@@ -1644,10 +1646,8 @@ def preprocess(args: Namespace, device: str | torch.device, image: Any) -> Tenso
     """A file or a Pillow image as a (1, C, H, W) input, to the letter as open_inputs gives it."""
     if getattr(image, "tile", None):  # opened but not yet decoded, which for a large JPEG goes by the model's size
         image = image.filename or image
-    if isinstance(image, Image.Image):
-        images = from_array(np.asarray(as_viewed(image.copy(), args.pixel_range))[None], None, args)
-    else:
-        images = Images(Path(), np.array([image], object), np.array([""]), args)
+    images = Images(Path(), np.fromiter([image], object), np.array([""]), args)
+    check_depth(images)
     return images[0][0][None].to(device) / 255
 
 
@@ -1670,21 +1670,19 @@ class Seeded(Dataset):
     """Reads each sample under a seed of its own, so that its random draws are the same in any worker or rank."""
 
     read: Callable[[int], tuple]
-    draws: bool = False
+    draws: bool = False  # seeding takes longer than reading a small image, so it waits until a draw is seen
 
     def __getitems__(self, jobs: list[tuple]) -> list[tuple]:
-        if not self.draws:  # seeding takes longer than reading a small image, so it waits until a draw is seen
+        if not self.draws:
             before = common.generator_states()
             samples = [self.read(index) for index, _ in jobs]
             self.draws = common.generator_states() != before
-            if not self.draws:
-                return samples
-        return [self[job] for job in jobs]
-
-    def __getitem__(self, job: tuple) -> tuple:
-        index, keys = job
-        common.seed_step(*keys)
-        return self.read(index)
+        if self.draws:
+            samples = []
+            for index, keys in jobs:
+                common.seed_step(*keys)
+                samples.append(self.read(index))
+        return samples
 
 
 def seeded(indices: Tensor, *keys: object) -> list[tuple]:
@@ -1698,7 +1696,7 @@ def collate(samples: list[tuple]) -> tuple:
 
 
 def read_batches(read: Callable, jobs: Iterable[list], workers: int) -> Iterator:
-    if isinstance(jobs, list):
+    if isinstance(jobs, list):  # as those of an evaluation are; training's come one by one
         workers = min(workers, len(jobs[1:]))  # starting one takes longer than a batch
     loader = DataLoader(
         Seeded(read),

@@ -31,7 +31,8 @@ def denoising(checkpoint, folder, sigma=0.1):
         outputs = {"input": pixels / 255}
         for width in (0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.4):
             outputs[f"blur {width}"] = gaussian_blur(pixels / 255, [9, 9], [width, width])
-        outputs["model"] = vq.decode_in_strips(model, *vq.encode_in_strips(model, pixels[None] / 255))[0] / 255
+        codes = vq.encode_in_strips(model, pixels[None] / 255)
+        outputs["model"] = vq.decode_in_strips(model, codes, *pixels.shape[1:])[0] / 255
         for name, output in outputs.items():
             errors[name] += (output - clean).square().sum().item()
         values += clean.numel()

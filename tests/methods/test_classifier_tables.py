@@ -94,6 +94,7 @@ def test_further_forms_of_table(match):
     expected = {FILES[1]: "cat", FILES[2]: "dog"}
     assert match("1.jpg cat\ntrain/2.jpg  dog") == expected
     assert match("image,cat,dog,eel\n1,1.0,0.0,0.0\n2,0.0,1.0,0.0\n3,1.0,0.0,1.0") == expected
+    assert match("image,lesion_id,cat,dog\n1,l7,1.0,0.0\n2,l8,0.0,1.0") == expected
     assert match("file,label,split\n1,cat,train\n2,dog,dev", old_rules=True, label_column="label") == expected
     assert match("caf\u00e9.jpg,the\u0301", ["/data/cafe\u0301.jpg"]) == {"/data/cafe\u0301.jpg": "th\u00e9"}
 

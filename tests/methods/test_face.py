@@ -104,14 +104,15 @@ def test_gradients_are_finite_on_a_centre_and_opposite_it(name):
 @pytest.mark.parametrize("name", list(face.HEADS)[1:])
 def test_a_wider_angle_never_scores_higher(name):
     cosines = torch.linspace(0, math.pi, 2000, dtype=torch.float64).cos()[:, None]
-    steps = face.with_margin(name, cosines, cosines, face.HEADS[name].margin, torch.tensor(0.5))[0].diff(dim=0)
+    steps = face.HEADS[name].true(cosines, face.HEADS[name].margin, torch.tensor(0.5)).diff(dim=0)
     assert steps.max() <= 0 and steps.min() > -0.01
 
 
 def test_adaface_follows_the_lengths():
     cosines, head = torch.linspace(-0.5, 0.9, 9)[:, None], head_of("adaface", [1, 1])
-    poor = face.with_margin("adaface", cosines, cosines, 0.4, torch.tensor(-1.0))
-    torch.testing.assert_close(poor, face.with_margin("arcface", cosines, cosines, 0.4, None))
+    poor = face.HEADS["adaface"].true(cosines, 0.4, torch.tensor(-1.0))
+    torch.testing.assert_close(poor, face.HEADS["arcface"].true(cosines, 0.4, None))
+    assert face.HEADS["adaface"].others(cosines, 0.4) is cosines
     assert head.quality(torch.tensor([1.0, 2, 3])).flatten().tolist() == pytest.approx([-0.333, 0, 0.333], abs=1e-3)
     assert head.quality(torch.tensor([50.0, 52, 54])).flatten().tolist() == [1, 1, 1]
     assert head.length_moments.tolist() == pytest.approx([2.5, 1.01])

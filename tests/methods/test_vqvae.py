@@ -242,6 +242,18 @@ def test_targets_are_paired_by_name(tmp_path):
     refuse(SCRIPT, flags, tmp_path, "17.png", "no partner")
 
 
+def test_targets_whose_names_differ_only_in_the_extension(group, tmp_path):
+    for shade, name in enumerate(["a.bmp", "a.png", "a.png.png"], 2):
+        write_image(tmp_path / "inputs" / name, np.full((8, 8), shade, np.uint8))
+        write_image(tmp_path / "clean" / name, np.full((8, 8), 10 * shade, np.uint8))
+    flags = f"--data {tmp_path}/inputs --targets {tmp_path}/clean --val-fraction 0 --out {tmp_path}/run".split()
+    samples = vq.open_experiment(vq.parse_args(flags))["train"]
+    assert [samples[index][0][0, :, 0, 0, 0].tolist() for index in range(3)] == [[2, 20], [3, 30], [4, 40]]
+    write_image(tmp_path / "inputs" / "a.tif", np.full((8, 8), 5, np.uint8))
+    with pytest.raises(vq.UserError, match=r"a\.tif .* or two"):
+        vq.open_experiment(vq.parse_args(flags))
+
+
 def test_encode_decode_and_reconstruct(shapes, tmp_path):
     succeed(SCRIPT, f"--data {shapes} {TINY} --steps 40 --image-size 14", tmp_path)
     names = ["a.jpg", "a.png", "sub/é b.png"]

@@ -81,9 +81,11 @@ def test_swa_is_the_mean_of_the_live_weights(shapes, tmp_path):
 
 def test_the_mean_of_a_revived_code_starts_anew():
     average, live = (train_vqvae.VQVAE(1, 2, 0, 1, train_vqvae.Quantizer(2, 1, True), 1) for _ in range(2))
-    for count, (place, ages) in enumerate([(1, [8, 8]), (2, [9, 9]), (6, [10, 1]), (7, [11, 2])], 1):
+    run = Namespace(args=Namespace(swa=8), state={"ages": 7})
+    for step, place in enumerate([1, 2, 6, 7], 8):
+        run.step = step
         live.quantizer.codebook.fill_(place)
-        train_vqvae.update_swa(average, live, count, torch.tensor(ages))
+        train_vqvae.average_weights(average, live, torch.tensor([False, place == 6]), run)
     assert average.quantizer.codebook.flatten().tolist() == pytest.approx([4, 6.5])
 
 

@@ -81,9 +81,10 @@ def test_strips_give_what_the_whole_picture_gives(stride, depth, size, monkeypat
     model, pixels = random_model(stride, depth), torch.randint(256, (3, *size), dtype=torch.uint8)
     codes = model.encode(pixels[None] / 255)[1]
     expected = 255 * model.decode(model.quantizer.lookup(codes), size)[0].clamp(0, 1)
-    grids, sizes = vq.encode_in_strips(model, pixels[None] / 255)
-    assert sizes.tolist() == [list(size)] and grids.tolist() == codes.tolist() and len(codes.unique()) > 3
-    assert (vq.decode_in_strips(model, grids, sizes)[0] - expected).abs().max() < 0.51
+    grids = vq.encode_in_strips(model, pixels[None] / 255)
+    assert grids.tolist() == codes.tolist() and len(codes.unique()) > 3
+    (picture,) = vq.decode_in_strips(model, grids, *size)
+    assert picture.shape[1:] == size and (picture - expected).abs().max() < 0.51
 
 
 @pytest.mark.parametrize(

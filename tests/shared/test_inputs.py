@@ -190,6 +190,24 @@ def test_copies_lie_on_one_side_and_every_class_is_trained_on(form, tmp_path):
     assert set(map(int, data["train"].labels)) == set(labels)
 
 
+def test_copies_in_two_groups_tear_neither_apart():
+    for seed in range(20):
+        draw = np.random.RandomState(seed)
+        which, groups, args = draw.randint(900, size=200), draw.randint(80, size=200), settings(val_fraction=0.4)
+        images = script.from_array(class_images(900, 0, size=4)[0][which], None, args)
+        images.groups = groups
+        train, val = (side.keys for side in script.hold_out(images, args).values())
+        assert not set(groups[train]) & set(groups[val]) and not set(which[train]) & set(which[val])
+
+
+def test_the_rows_of_a_large_array_are_known_by_their_pixels(tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "HELD_BYTES", 0)
+    pixels = class_images(30, 0)[0]
+    np.savez(tmp_path / "a.npz", train_images=pixels[:20], val_images=pixels[19:])
+    _, ids = script.fingerprint(open_data(tmp_path / "a.npz"))
+    assert torch.isin(ids["val"], ids["train"]).tolist() == [True] + [False] * 10
+
+
 def test_images_that_are_alike_only_in_the_middle_are_no_copies(tmp_path):
     pages = np.zeros((60, 256, 256), np.uint8)
     pages[:, 0, 0] = np.arange(60) + 100
@@ -273,6 +291,9 @@ def test_deep_images_need_their_range(low, high, dtype, tmp_path):
         open_data(tmp_path)
     with pytest.raises(UserError, match="--pixel-range"):
         script.open_inputs(tmp_path, settings(None, channels=1, image_size=16))[0]
+    for image in (tmp_path / "a.tif", Image.open(tmp_path / "a.tif").copy()):
+        with pytest.raises((UserError, ValueError), match="--pixel-range"):
+            script.preprocess(settings(None, channels=1, image_size=16), "cpu", image)
     assert pixels_of(open_data(tmp_path, pixel_range=[low, high])["train"]).flatten().tolist() == list(range(256))
     with pytest.raises(UserError, match="larger"):
         open_data(tmp_path, pixel_range=[high, low])

@@ -26,6 +26,7 @@ FORMS = {
     "nested": {"model": {"state_dict": prefixed("module.")}},
     "dino": {"student": prefixed("module.backbone."), "teacher": prefixed("backbone.") | {"head.w": torch.ones(3)}},
     "with its flags": {"model": STATE, "args": Namespace(lr=0.1)},
+    "with its script's name": {"model": STATE, "script": "train.py"},
     "with a name": {"model": "resnet18", "state_dict": STATE},
 }
 
