@@ -254,7 +254,7 @@ def test_streamed_pairs_are_not_taken_for_a_packs_records(files, tmp_path, monke
     (tmp_path / "lfw.bin").write_bytes(pickle.dumps((list(files.values())[:4], [True, False])))
     splits = {"train": read_pack(tmp_path / ".pack" / "train.rec")}
     splits["val"] = face.read_pairs(tmp_path / "lfw.bin", settings(tmp_path)).images
-    assert not torch.isin(*face.fingerprint(face.prepare(splits, splits["train"].args))[1].values()).any()
+    assert not np.isin(*(images.ids for images in face.prepare(splits, splits["train"].args).values())).any()
 
 
 def test_a_list_may_lie_elsewhere_or_come_from_another_machine(files, tmp_path):
