@@ -11,7 +11,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from support.launch import ROOT, assert_same_weights, refuse, rows, succeed
 from support.samples import pixels_of, settings
