@@ -88,6 +88,7 @@ def processes() -> Iterator[torch.device]:
     if handlers[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     torch.set_flush_denormal(True)  # a sharp softmax makes numbers under 1e-38, on which Intel's CPUs crawl
+    torch.empty(31 * 2**20, dtype=torch.uint8)  # once glibc has freed so large a block, it keeps a step's for the next
     try:
         _join_group()
         if WORLD > 1:

@@ -298,7 +298,8 @@ def real_batches(images: "Images", first: int, args: Namespace, device: torch.de
         order = pixel_order(task, args).to(device)
         jobs = (seeded(indices[common.batch_indices(len(indices), size, seed, step)], seed, step) for step in own_steps)
         for pixels, _ in load(images, (job or [(0, ())] for job in jobs)):
-            yield pixels[: len(range(RANK, size, WORLD))].flatten(1)[:, order]  # a rank may have no real row
+            real = pixels[: len(range(RANK, size, WORLD))]  # a rank may have no real row
+            yield real.flatten(1).index_select(1, order)
 
 
 def draw_batch(real: Tensor, teacher: MixedVAE, task: int, args: Namespace) -> tuple[Tensor, Tensor]:
@@ -424,6 +425,7 @@ def distribute(model: MixedVAE, args: Namespace, device: torch.device) -> Any:
     blank = torch.zeros(1, math.prod(image_shape(args)), device=device)
     noise = blank.new_zeros(1, model.noise_width)
     wrapped(blank, noise, 1)["rec"].sum().backward()
+    wrapped.require_backward_grad_sync = WORLD > 1  # a process that is alone has nobody to exchange with
     return torch.compile(wrapped) if args.compile else wrapped
 
 

@@ -577,6 +577,7 @@ def distribute(live: VAE, args: Namespace) -> Any:
     blank = torch.zeros(1, *image_shape(args), device=device)
     outputs = wrapped(blank, blank.new_zeros(1, 1, args.latent))
     torch.stack([output.sum() for output in outputs]).sum().backward()
+    wrapped.require_backward_grad_sync = WORLD > 1  # a process that is alone has nobody to exchange with
     return torch.compile(wrapped) if args.compile else wrapped
 
 

@@ -446,6 +446,7 @@ def distribute(model: Saccader, args: Namespace, device: torch.device) -> Any:
     # DDP regroups gradients after its first backward pass. Get that over with, or a resume would round differently.
     blank = torch.zeros(1, *image_shape(args), device=device)
     wrapped(blank)[0].sum().backward()
+    wrapped.require_backward_grad_sync = WORLD > 1  # a process that is alone has nobody to exchange with
     return torch.compile(wrapped) if args.compile else wrapped
 
 
@@ -680,7 +681,7 @@ def make_scenes(items: Tensor, draws: Tensor, args: Namespace) -> tuple[Tensor, 
     tiles = tiles.unflatten(2, (-1, cell)).unflatten(1, (-1, cell))  # (4 B, rows, cell, columns, cell, 1 + C)
     marker, pixels = tiles.tensor_split([1], -1)
     detail = pixels - pixels.mean((2, 4), keepdim=True)  # the mean under each pixel of the proxy
-    tiles = 0.3 + marker + 0.3 * detail
+    tiles = torch.add(0.3 + marker, detail, alpha=0.3)
     tiles = tiles.view(len(items), 4, side + cell, side + cell, -1)
     scenes = paste(tiles, corners - offsets, args.image_size, 0.3)
     centres = corners[:, : args.objects] + side / 2
