@@ -68,6 +68,7 @@ CONTESTS = {
 
 def run_peer(contest, folder, seed):
     torch.manual_seed(seed)
+    torch.empty(31 * 2**20, dtype=torch.uint8)  # as in common.processes, so that the peer is spared page faults too
     return getattr(importlib.import_module(f"peers_{contest.script}"), contest.peer)(folder, contest.seconds)
 
 
