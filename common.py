@@ -228,8 +228,18 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return "bf16" if native else "fp32"
 
 
-def autocast(precision: str, device: torch.device) -> torch.autocast:
+def autocast(model: nn.Module, precision: str, device: torch.device) -> torch.autocast:
+    """The context for this model's forward pass in training."""
+    if precision == "bf16" and device.type == "cpu":
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d) and layer.stride[1] > 1 and layer.kernel_size[1] % 2:
+                layer.register_forward_pre_hook(_widen)
     return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+
+
+def _widen(_layer: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+    """oneDNN's bf16 gives a strided layer wrong gradients on a map one pixel wide. An odd kernel sees no change."""
+    return nn.functional.pad(inputs[0], (0, 1)) if inputs[0].shape[-1] == 1 else None
 
 
 def hash32(*keys: object) -> int:

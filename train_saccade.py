@@ -469,7 +469,7 @@ def train(args: Namespace, device: torch.device) -> None:
     ddp_model = distribute(model, args, device)
     optimizer = muon_or_adamw(model, args)
     scaler = torch.GradScaler(device.type, enabled=args.precision == "fp16")
-    autocast = common.autocast(args.precision, device)
+    autocast = common.autocast(model, args.precision, device)
 
     run = common.RunFolder(args, fingerprint(data), best="top1")
     # These are what a checkpoint holds. If the folder has one, they and run.step are restored from it.
@@ -1264,6 +1264,12 @@ def first_alike(values: Any) -> np.ndarray:
     return firsts[inverse]
 
 
+def untrained(labels: np.ndarray, is_val: np.ndarray) -> np.ndarray:
+    """Which images are of a class that lies wholly in val. Labels that are nearly all distinct are no classes."""
+    classes = first_alike(labels)
+    return ~np.isin(classes, classes[~is_val]) & (len(set(classes)) < 0.9 * len(labels))
+
+
 def hold_out(images: Images, args: Namespace) -> Splits:
     """Split off val. A file goes by a hash of its name, so that adding or removing one moves no other."""
     count = len(images)
@@ -1271,7 +1277,7 @@ def hold_out(images: Images, args: Namespace) -> Splits:
         is_val = np.array([common.hash32(name) for name in images.keys]) < args.val_fraction * 2**32
     else:
         is_val = np.random.RandomState(0).permutation(count) < int(args.val_fraction * count)
-    if not args.old_rules:  # copies and groups go where the first of them goes, and no class lies wholly in val
+    if not args.old_rules:  # copies and groups go where the first of them goes
         digests = map(images.digest, common.progress(range(RANK, count, WORLD), "looking for copies"))
         copies = first_alike(common.gather(torch.tensor(list(digests), dtype=torch.long), count))
         leaders = copies if images.groups is None else first_alike(images.groups)
@@ -1279,10 +1285,7 @@ def hold_out(images: Images, args: Namespace) -> Splits:
             first, second = sorted(leaders[[index, copies[index]]])
             leaders[leaders == second] = first
         is_val = is_val[leaders]
-        classes = first_alike(images.labels)
-        if len(set(classes)) < 0.9 * count:  # or the labels are no classes
-            untrained = ~np.isin(classes, classes[~is_val])
-            is_val &= ~np.isin(leaders, leaders[untrained])
+        is_val &= ~np.isin(leaders, leaders[untrained(images.labels, is_val)])  # train needs every class
     if is_val.sum() in (0, count):
         common.remark(f"warning: --val-fraction {args.val_fraction} cannot split {count} images, so there is no val")
         return {"train": images}

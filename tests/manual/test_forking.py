@@ -354,6 +354,20 @@ def test_regression_beats_the_mean_in_the_labels_units(inputs, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["regression", "multi_label"])
+def test_rare_numbers_and_rare_sets_of_labels_have_their_share_of_val(name, inputs, tmp_path):
+    def label(number):
+        return number / 1000 if name == "regression" else "|".join(f"tag{bit}" for bit in range(8) if number >> bit & 1)
+
+    lines = [f"{index}.png,{label(max(index, 50))}" for index in range(150)]  # a third alike, and the rest once each
+    (tmp_path / "rare.csv").write_text("\n".join(["file,label", *lines]))
+    flags = f"--data {inputs}/images --labels rare.csv --val-fraction 0.3 --width 4 --steps 1 --out run"
+    succeed(make(name, tmp_path), flags, tmp_path)
+    scored = map(json.loads, (tmp_path / "run" / "predictions.jsonl").read_text().splitlines())
+    assert 20 <= sum(int(row["file"].removesuffix(".png")) > 50 for row in scored) <= 40
+
+
+@pytest.mark.slow
 def test_randaugment_learns_from_images_that_do_not_depend_on_the_ranks(shapes, tmp_path):
     script = make("randaugment", tmp_path)
     flags = f"--data {shapes} --width 8 --batch-size 16 --shift 0 --no-flip --workers 0"

@@ -57,6 +57,27 @@ def test_auto_takes_bf16_only_where_it_is_native(flags, expected, monkeypatch):
     assert common.choose_precision("fp16", torch.device("cpu")) == "fp16"
 
 
+@pytest.mark.parametrize("kernel", [1, 3, 5, 7])
+@pytest.mark.parametrize("size", [(1, 1), (8, 1), (1, 8), (2, 2)])
+def test_a_strided_convolution_has_its_true_gradients_in_bf16_on_the_narrowest_maps(kernel, size):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(64, 128, kernel, 2, kernel // 2).to(memory_format=torch.channels_last)
+    images = torch.randn(4, 64, *size, requires_grad=True)
+
+    def results(outputs):
+        return outputs.float(), *torch.autograd.grad(outputs.square().mean(), [images, layer.weight])
+
+    expected = results(layer(images))
+    autocast = common.autocast(layer, "bf16", torch.device("cpu"))
+    for _ in range(5):  # the fault reads memory that it has not written, and shows only where that holds something
+        torch.full([2**20], math.nan)
+        with autocast:
+            outputs = layer(images)
+        assert outputs.dtype == torch.bfloat16
+        for value, true in zip(results(outputs), expected, strict=True):
+            assert value.shape == true.shape and (value - true).norm() < 0.02 * true.norm()
+
+
 @pytest.mark.parametrize(("best", "step", "stale"), [("-loss", 2, 2), ("loss", 1, 3), ("absent", None, 4)])
 def test_best_follows_val_alone(best, step, stale, group, tmp_path):
     run = common.RunFolder(
