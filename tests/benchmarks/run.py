@@ -60,8 +60,8 @@ CONTESTS = {
     "vqvae-expert": Contest("vqvae", "expert", 60, "psnr", (900, 1000, 1150, 1500, 2000), FASHION),
     "classifier-expert": Contest("classifier", "expert", 60, "top1", (820, 1100, 1500, 2200), FASHION),
     "byol-expert": Contest("byol", "expert", 120, "knn_top1", (800, 1000, 1200, 1600), "--data {} --flip"),
-    "face-expert": Contest("face", "expert", 60, "auc", (750, 900, 1000, 1200), "--data {} --pairs {}/pairs.txt"),
-    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (1700, 2100, 2400), FASHION + PLAIN_VAE + ONE_DRAW),
+    "face-expert": Contest("face", "expert", 40, "auc", (750, 900, 1000, 1200), "--data {} --pairs {}/pairs.txt"),
+    "vae-expert": Contest("mmd_vae", "expert", 60, "elbo", (2100, 2400, 3000, 3400), FASHION + PLAIN_VAE + ONE_DRAW),
     "mac-expert": Contest("mac", "expert", 60, "-joint_bpd", (500, 700, 920, 1300, 2000), FASHION),
 }
 
